@@ -1,0 +1,1 @@
+"""What both datasets share: keyed randomness, built batches, bad items and collation."""
