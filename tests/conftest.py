@@ -1,9 +1,60 @@
+import contextlib
 import os
+import uuid
 
+import pytest
 from hypothesis import HealthCheck, settings
 
+from benchmarks import servers
+
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+# Whatever the developer's own settings are, no test can reach beyond loopback.
+servers.use_endpoint(f"http://127.0.0.1:{servers.free_port()}")
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    """moto, unless TORCHDATA_KIT_TEST_S3 names a loopback server that is already running."""
+    running = os.environ.get("TORCHDATA_KIT_TEST_S3")
+    with contextlib.nullcontext(running) if running else servers.moto() as endpoint:
+        servers.use_endpoint(endpoint)
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def bucket(s3_endpoint):
+    return servers.new_bucket()
+
+
+@pytest.fixture
+def s3_folder(bucket):
+    """The URL of an empty folder on S3."""
+    return f"{bucket}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["local", "memory", pytest.param("s3", marks=pytest.mark.s3)])
+def folder(request, tmp_path):
+    """The path or URL of an empty folder, on each kind of storage in turn."""
+    if request.param == "s3":
+        return request.getfixturevalue("s3_folder")
+    return str(tmp_path / "folder") if request.param == "local" else f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture(autouse=True)
+def _private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "s3_endpoint" in item.fixturenames:
+            item.add_marker(pytest.mark.s3)

@@ -1,0 +1,130 @@
+"""Run a long job's tasks on an Executor, in order, with a progress bar."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from functools import partial
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from tqdm.auto import tqdm
+
+from torchdata_kit.errors import ConfigError
+from torchdata_kit.storage.location import Location
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# A job that ends sooner than this starts no processes.
+_WARM_UP_SECONDS = 0.3
+
+
+def run_tasks(
+    task: Callable[[T], R],
+    inputs: Iterable[T],
+    executor: Executor | None,
+    touches: Iterable[Location] = (),
+) -> Generator[R, None, None]:
+    """Yield ``task(input)`` for each input, in order, with few tasks pending at a time.
+
+    A task must pickle, and must be safe to run twice. ``touches`` are the locations it uses.
+    Without an executor the job starts in this process, and spreads over all cores if it lasts.
+    When the generator ends, however it ends, no task of a local executor is still running.
+    """
+    private = next((location for location in touches if location.is_private), None)
+    remaining = iter(inputs)
+    if executor is not None:
+        if private and (isinstance(executor, ProcessPoolExecutor) or _dask_client(executor)):
+            raise ConfigError(f"Other processes cannot see {private}. Leave executor=None.")
+        yield from _run_on(executor, task, remaining)
+        return
+
+    started = time.monotonic()
+    for each in remaining:
+        yield task(each)
+        if time.monotonic() - started > _WARM_UP_SECONDS:
+            break
+    ahead = list(islice(remaining, _core_count()))
+    if len(ahead) < 2:
+        yield from map(task, chain(ahead, remaining))
+        return
+    in_process = private is not None or multiprocessing.current_process().daemon
+    with ThreadPoolExecutor(len(ahead)) if in_process else local_processes(len(ahead)) as pool:
+        yield from _run_on(pool, task, chain(_drain(ahead), remaining))
+
+
+def check_executor(executor: object) -> None:
+    """Refuse, before any work is done, what is not an Executor."""
+    if executor is not None and not isinstance(executor, Executor):
+        raise ConfigError(
+            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
+            "For a Dask client, pass client.get_executor(pure=False)."
+        )
+
+
+def local_processes(count: int) -> ProcessPoolExecutor:
+    """Single-threaded workers that end when their parent does."""
+    # Forking needs no `if __name__ == "__main__"` guard, and imports nothing again.
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    return ProcessPoolExecutor(count, context, initializer=_prepare_worker)
+
+
+def progress_bar(description: str, total: int | None, unit: str = "item") -> "tqdm[Any]":
+    """A bar on stderr, shown only on a terminal or in a notebook."""
+    return tqdm(desc=description, total=total, unit=unit, disable=None, leave=False)
+
+
+def _run_on(executor: Executor, task: Callable[[T], R], inputs: Iterator[T]) -> Iterator[R]:
+    pending: deque[Future[R]] = deque()
+    most = 2 * _worker_count(executor)
+    try:
+        for each in inputs:
+            # As one opaque callable, because Dask searches a task's arguments for other tasks.
+            pending.append(executor.submit(partial(task, each)))
+            if len(pending) >= most:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        wait([future for future in pending if not future.cancel()])
+
+
+def _drain(items: list[T]) -> Iterator[T]:
+    """Iterate, letting go of each item."""
+    while items:
+        yield items.pop(0)
+
+
+def _dask_client(executor: Executor) -> Any:
+    return getattr(executor, "_client", None)
+
+
+def _worker_count(executor: Executor) -> int:
+    if client := _dask_client(executor):
+        return max(int(sum(client.nthreads().values())), _core_count())
+    return getattr(executor, "_max_workers", None) or _core_count()
+
+
+def _core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _prepare_worker() -> None:
+    # One worker runs on each core. Besides, OpenMP's thread pool hangs after a fork.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()

@@ -1,0 +1,148 @@
+"""Where a file or folder is: a value that pickles, and that prints without its secrets."""
+
+import os
+import posixpath
+import re
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchdata_kit.errors import ConfigError
+
+PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
+
+MAX_REQUESTS = 64
+"""How many requests are in flight together."""
+
+# In a chain such as simplecache::zip://a/b::s3://bucket/c.zip, the first URL carries the path.
+_URL = re.compile(r"(?s)((?:\w+::)*)([\w+.-]{2,}://[^/]*?)(/.*?)?(::[\w+.-]+://.*)?")
+_LOGIN = re.compile(r"(?<=://)([^/@]*:[^@]*|[^/@]+)@")
+_QUERY = re.compile(r"(?s)(https?://[^?]*)\?(.+)")
+
+# Keyed by process: an s3fs instance hangs after a fork, and so may its finaliser, which is why
+# a child keeps its parent's entries and never touches them.
+_filesystems: dict[tuple[object, ...], Any] = {}
+_locks: dict[int, threading.Lock] = {}
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Location:
+    """An absolute local path or an fsspec URL, with the options that open it."""
+
+    url: str
+    options: StorageOptions = field(default=None, compare=False)
+    is_local: bool = True
+
+    @staticmethod
+    def of(where: "PathLike | Location", options: StorageOptions = None) -> "Location":
+        """The location that a user's path or URL names."""
+        if isinstance(where, Location):
+            return where
+        if not isinstance(where, (str, os.PathLike)) or not os.fspath(where):
+            found = repr(where) if where in ("", None) else f"a {type(where).__name__}"
+            raise ConfigError(f"Expected a path or a URL, but got {found}.")
+        if options is not None and not isinstance(options, Mapping):
+            raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
+        # A cloud path object prints its URL, while its __fspath__ may download the file.
+        url = str(where) if "://" in str(where) else os.fspath(where)
+        url = re.sub(r"^(file|local)://", "", url)
+        if not _URL.fullmatch(url):
+            return Location(os.path.abspath(os.path.expanduser(url)), options)
+        return Location(url if url.endswith("://") else url.rstrip("/"), options, False)
+
+    def __truediv__(self, name: str) -> "Location":
+        if self.is_local:
+            return Location(f"{self.url.rstrip(os.sep)}{os.sep}{name}", self.options)
+        return self._with_path(f"{self._parts()[2]}/{name}")
+
+    @property
+    def name(self) -> str:
+        """The last part of the path."""
+        if self.is_local:
+            return os.path.basename(self.url)
+        return posixpath.basename(_QUERY.sub(r"\1", "".join(self._parts()[1:3])))
+
+    @property
+    def parent(self) -> "Location":
+        """The folder that holds this location."""
+        if self.is_local:
+            return Location(os.path.dirname(self.url), self.options)
+        wrappers, _, path, container = self._parts()
+        if not path:
+            protocol = self._parts()[1].partition("://")[0]
+            return Location(f"{wrappers}{protocol}://{container}", self.options, False)
+        return self._with_path(path.rpartition("/")[0])
+
+    @property
+    def is_private(self) -> bool:
+        """Whether only this process can see it."""
+        return not self.is_local and "memory://" in self.url
+
+    def open_filesystem(self) -> tuple[Any, str]:
+        """This process's fsspec filesystem for a remote location, and the path inside it."""
+        import fsspec
+
+        wrappers, host, path, container = self._parts()
+        # A notebook user who corrects a key in os.environ expects the next call to use it.
+        login = [item for item in os.environ.items() if item[0].startswith("AWS_")]
+        key = (os.getpid(), wrappers, host, container, repr(self.options), *login)
+        with _locks.setdefault(os.getpid(), threading.Lock()):
+            if key not in _filesystems:
+                options = {"use_listings_cache": False, **(self.options or {})}
+                if self.url.startswith(("s3://", "s3a://")):
+                    given = options.get("config_kwargs") or {}
+                    options["config_kwargs"] = {"max_pool_connections": MAX_REQUESTS, **given}
+                filesystem, _ = fsspec.url_to_fs(self.url, skip_instance_cache=True, **options)
+                _filesystems[key] = filesystem
+        return _filesystems[key], _filesystems[key]._strip_protocol(host + path)
+
+    def without_secrets(self, text: str) -> str:
+        """Blank out, in a message from elsewhere, whatever could log in to this location."""
+        secrets = [value for name, value in os.environ.items() if _is_secret(name, "AWS_")]
+        secrets += _secret_options(self.options or {})
+        for login in _LOGIN.findall(self.url):
+            secrets += [login, *re.split("[:/]", login)]
+        if signed := _QUERY.search(self.url):
+            secrets += [signed[2], *(pair.partition("=")[2] for pair in signed[2].split("&"))]
+        for secret in sorted(secrets, key=len, reverse=True):
+            if len(secret) > 3:
+                text = text.replace(secret, "***")
+        return _LOGIN.sub("***@", text)
+
+    def __str__(self) -> str:
+        return self.url if self.is_local else _QUERY.sub(r"\1", _LOGIN.sub("***@", self.url))
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def _parts(self) -> tuple[str, ...]:
+        """``(wrappers, protocol and host, path, container)``, each possibly empty."""
+        match = _URL.fullmatch(self.url)
+        return match.groups("") if match else ("", "", self.url, "")
+
+    def _with_path(self, path: str) -> "Location":
+        wrappers, host, _, container = self._parts()
+        return Location(f"{wrappers}{host}{path}{container}", self.options, False)
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a relative path that came from data stays inside the folder it is joined to."""
+    parts = name.replace("\\", "/").split("/")
+    return "\0" not in name and "::" not in name and {"", ".", ".."}.isdisjoint(parts)
+
+
+def _is_secret(name: str, prefix: str = "") -> bool:
+    words = "key|secret|token|pass|auth|credential|connection|cookie|sig|user"
+    return name.startswith(prefix) and re.search(words, name, re.IGNORECASE) is not None
+
+
+def _secret_options(options: Mapping[str, Any]) -> list[str]:
+    found: list[str] = []
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            found += _secret_options(value)
+        elif isinstance(value, str) and _is_secret(str(name)):
+            found.append(value)
+    return found
