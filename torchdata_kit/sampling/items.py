@@ -1,0 +1,225 @@
+"""What an epoch holds: the sampler's inputs, checked, sorted by length and weighted."""
+
+import hashlib
+import math
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from torchdata_kit.errors import ConfigError, require_number
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Items to put in batches, in runs. A run is one copy of one group, shortest item first.
+
+    A batch never crosses a run, so it mixes no labels and holds no item twice.
+    """
+
+    indices: Ints  # [items] dataset indices
+    lengths: Floats  # [items]
+    edges: Ints  # [runs + 1] where each run starts, and the last ends
+    copies: Ints  # [runs] which copy of its group each run is
+
+    def where(self, keep: NDArray[np.bool_]) -> "Pool":
+        """The items that a mask keeps. Runs stay, even if empty."""
+        kept = np.flatnonzero(keep)
+        edges = np.searchsorted(kept, self.edges)
+        return Pool(self.indices[kept], self.lengths[kept], edges, self.copies)
+
+
+def edges_of(sizes: ArrayLike) -> Ints:
+    """Where consecutive pieces start, and the last ends: ``[2, 3] -> [0, 2, 5]``."""
+    return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
+
+
+def spread(size: int, count: int, turn: int) -> Ints:
+    """``count`` evenly spaced positions below ``size``. Each turn moves them on by one.
+
+    turn 0   x . x . .      Over any run of turns, two positions are
+    turn 1   . x . x .      taken equally often, to within one.
+    turn 2   . . x . x
+    """
+    if count in (0, size):
+        return np.arange(count)
+    return (np.arange(count) * size + turn * count % size) // count
+
+
+class Items:
+    """The selected items of a dataset, and how many each group gives to an epoch."""
+
+    def __init__(
+        self,
+        main_indices: ArrayLike | None,
+        lengths: ArrayLike | None,
+        groups: ArrayLike | None,
+        group_weights: Mapping[Any, float] | None,
+    ) -> None:
+        all_lengths = None if lengths is None else _vector("lengths", lengths, "iuf", "numbers")
+        self.measured = all_lengths is not None
+        self.dataset_size = None if all_lengths is None else len(all_lengths)
+        indices, sorted_lengths = _shortest_first(main_indices, all_lengths)
+
+        self.labels: list[Any] = [None]
+        sizes = [len(indices)]
+        if groups is not None:
+            self.labels, codes = _label_codes(groups, indices, self.dataset_size)
+            by_group = _stable_order(codes)
+            indices, sorted_lengths = indices[by_group], sorted_lengths[by_group]
+            sizes = np.bincount(codes, minlength=len(self.labels)).tolist()
+        elif group_weights is not None:
+            raise ConfigError("group_weights needs groups: pass a label for each dataset index.")
+        self.once = Pool(indices, sorted_lengths, edges_of(sizes), np.zeros(len(sizes), np.int64))
+        self.quotas = _quotas(self.labels, sizes, group_weights or {})
+
+    def pool(self, turn: int) -> Pool:
+        """One epoch's items. A weight's fractional part takes other items at each turn."""
+        return self._weighted(lambda size, count: spread(size, count, turn))
+
+    def longest_pool(self) -> Pool:
+        """A pool with, at each position, the longest item that any epoch can have there."""
+        return self._weighted(lambda size, count: (np.arange(1, count + 1) * size - 1) // count)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs when the items, their lengths, their groups or the weights do."""
+        digest = hashlib.sha256()
+        for values in (self.once.indices, self.once.edges, self.quotas):
+            digest.update(np.ascontiguousarray(values, "<i8").data)
+        if self.measured:
+            digest.update(np.ascontiguousarray(self.once.lengths, "<f8").data)
+        return digest.hexdigest()[:32]
+
+    def _weighted(self, fraction: Callable[[int, int], Ints]) -> Pool:
+        if self.quotas == np.diff(self.once.edges).tolist() and all(self.quotas):
+            return self.once
+        runs, copies = [], []
+        for (start, end), quota in zip(
+            pairwise(self.once.edges.tolist()), self.quotas, strict=True
+        ):
+            whole, part = divmod(quota, max(end - start, 1))
+            runs += [np.arange(start, end)] * whole
+            if part:
+                runs.append(start + fraction(end - start, part))
+            copies += range(whole + bool(part))
+        taken = np.concatenate(runs)
+        edges = edges_of([len(run) for run in runs])
+        return Pool(self.once.indices[taken], self.once.lengths[taken], edges, np.array(copies))
+
+
+def _vector(name: str, values: ArrayLike, kinds: str, expected: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name} must be a flat sequence of {expected}: {error}") from error
+    if array.size == 0:
+        raise ConfigError(f"{name} is empty: there are no items. Check the dataset's filters.")
+    if array.ndim != 1 or array.dtype.kind not in kinds:
+        raise ConfigError(
+            f"{name} must be a flat sequence of {expected}, but is a {type(values).__name__} "
+            f"of shape {array.shape} and type {array.dtype}."
+        )
+    return array
+
+
+def _stable_order(values: NDArray[Any]) -> Ints:
+    """A stable argsort of values from 0 up. NumPy's radix sort of 16-bit keys is far faster."""
+    if values.dtype.kind in "iu" and values.max() < 2**16:
+        values = values.astype(np.uint16)
+    return np.argsort(values, kind="stable")
+
+
+def _shortest_first(
+    main_indices: ArrayLike | None, lengths: NDArray[Any] | None
+) -> tuple[Ints, Floats]:
+    indices = None if main_indices is None else _distinct_indices(main_indices)
+    if lengths is None:
+        if indices is None:
+            raise ConfigError("Pass lengths=dataset.lengths, or main_indices, shortest item first.")
+        # Only the order is known. These stand-ins keep it, and rank a half batch below a full one.
+        return indices, 1 + np.arange(len(indices)) / len(indices)
+    if indices is not None:
+        _require_entries("lengths", len(lengths), indices)
+        lengths = lengths[indices]
+    if not 0 < lengths.min() <= lengths.max() < math.inf:
+        bad = np.flatnonzero(~(np.isfinite(lengths) & (lengths > 0)))
+        raise ConfigError(
+            f"lengths must be positive and finite, but item "
+            f"{bad[0] if indices is None else indices[bad[0]]} has {lengths[bad[0]]} "
+            f"({len(bad)} such in all). Correct them, or leave them out with main_indices."
+        )
+    order = _stable_order(lengths)
+    return order if indices is None else indices[order], lengths[order].astype(np.float64)
+
+
+def _distinct_indices(main_indices: ArrayLike) -> Ints:
+    indices = _vector("main_indices", main_indices, "iu", "integers").astype(np.int64)
+    ascending = np.sort(indices)
+    if ascending[0] < 0:
+        raise ConfigError(f"main_indices holds {ascending[0]}, but indices start at 0.")
+    repeated = ascending[1:][ascending[1:] == ascending[:-1]]
+    if len(repeated):
+        raise ConfigError(
+            f"main_indices holds {repeated[0]} more than once. If these are lengths, pass them as "
+            "lengths=. To see some items more often, use groups and group_weights."
+        )
+    return indices
+
+
+def _require_entries(name: str, count: int, indices: Ints) -> None:
+    if indices.max() >= count:
+        raise ConfigError(
+            f"main_indices holds {indices.max()}, but {name} has only {count} entries. "
+            f"Pass {name} for the whole dataset, one per index."
+        )
+
+
+def _label_codes(
+    groups: ArrayLike, indices: Ints, dataset_size: int | None
+) -> tuple[list[Any], Ints]:
+    """The sorted labels, and the position among them of each selected item's label."""
+    groups = _vector("groups", groups, "biufUSO", "labels")
+    if dataset_size not in (None, len(groups)):
+        raise ConfigError(
+            f"groups has {len(groups)} entries, but lengths has {dataset_size}. "
+            "Pass one of each per dataset index."
+        )
+    _require_entries("groups", len(groups), indices)
+    advice = "Give every item a label, all strings or all numbers."
+    try:
+        labels, codes = np.unique(groups, return_inverse=True)
+    except TypeError as error:
+        raise ConfigError(f"The labels in groups cannot be sorted ({error}). {advice}") from error
+    if np.any(labels != labels):
+        raise ConfigError(f"groups holds NaN. {advice}")
+    return labels.tolist(), codes[indices]
+
+
+def _quotas(labels: list[Any], sizes: list[int], weights: Mapping[Any, float]) -> list[int]:
+    if not isinstance(weights, Mapping):
+        raise ConfigError(f"group_weights must map labels to weights, but is {weights!r}.")
+    known = set(labels)
+    for label, weight in weights.items():
+        if label not in known:
+            raise ConfigError(
+                f"group_weights names {label!r}, which is not in groups. "
+                f"Use its labels: {reprlib.repr(labels)}."
+            )
+        if require_number(f"group_weights[{label!r}]", weight) == math.inf:
+            raise ConfigError(f"group_weights[{label!r}] must be finite.")
+    quotas = [
+        round(float(weights.get(label, 1)) * size)
+        for label, size in zip(labels, sizes, strict=True)
+    ]
+    if not any(quotas):
+        raise ConfigError("group_weights leaves no items in an epoch. Raise a weight.")
+    return quotas

@@ -1,0 +1,46 @@
+"""The settings that cut an epoch into steps. A resumed run may change any of them."""
+
+import math
+from dataclasses import dataclass
+
+from torchdata_kit.errors import ConfigError, require_int, require_number
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked, and held as plain Python values, so that they compare and save as JSON."""
+
+    batch_size: int | None
+    max_tokens: float | None
+    num_replicas: int
+    shuffle: bool
+    drop_last: bool
+    even_steps: bool
+
+    def __post_init__(self) -> None:
+        if self.batch_size is None and self.max_tokens is None:
+            raise ConfigError("A batch needs a size: pass batch_size, max_tokens or both.")
+        plain = vars(self)
+        if self.batch_size is not None:
+            plain["batch_size"] = require_int("batch_size", self.batch_size, 1)
+        if self.max_tokens is not None:
+            plain["max_tokens"] = require_number("max_tokens", self.max_tokens)
+            if self.max_tokens in (0, math.inf):
+                raise ConfigError(
+                    f"max_tokens must be positive and finite, but is {self.max_tokens}. "
+                    "For no budget, pass None."
+                )
+        plain["num_replicas"] = require_int("num_replicas", self.num_replicas, 1)
+        for flag in ("shuffle", "drop_last", "even_steps"):
+            if plain[flag] not in (True, False):
+                raise ConfigError(f"{flag} must be True or False, but is {plain[flag]!r}.")
+            plain[flag] = bool(plain[flag])
+
+    def capacity(self, longest: float) -> int:
+        """The most items that a batch may hold, given its longest."""
+        limit = self.batch_size or 2**53
+        if self.max_tokens is None or limit * longest <= self.max_tokens:
+            return limit
+        # The promise is about the rounded product, which can fit one more: 1.0 // 0.1 is 9.
+        count = int(self.max_tokens // longest)
+        return count + ((count + 1) * longest <= self.max_tokens)

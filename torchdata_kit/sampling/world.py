@@ -1,0 +1,48 @@
+"""The world size and rank of this process."""
+
+import os
+
+import torch.distributed as dist
+
+from torchdata_kit.errors import ConfigError, require_int
+
+
+def find_world(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
+    """The given values, else ``torch.distributed``'s, else the environment's, else 1 and 0."""
+    group = process_group()
+    if num_replicas is None:
+        num_replicas = group[0] if group else _from_environment("WORLD_SIZE", "1")
+    num_replicas = require_int("num_replicas", num_replicas, 1)
+    if rank is None and num_replicas == 1:
+        rank = 0
+    elif rank is None and group:
+        rank = group[1]
+    elif rank is None:
+        if "RANK" not in os.environ and _from_environment("WORLD_SIZE", "1") > 1:
+            raise ConfigError(
+                "WORLD_SIZE is set but RANK is not, so every process would read the same batches. "
+                "Pass rank, or build the sampler once torch.distributed is initialised (in "
+                "Lightning, inside train_dataloader)."
+            )
+        rank = _from_environment("RANK", "0")
+    if require_int("rank", rank, 0) >= num_replicas:
+        raise ConfigError(
+            f"rank must be from 0 to {num_replicas - 1} with num_replicas={num_replicas}, "
+            f"but is {rank}."
+        )
+    return num_replicas, int(rank)
+
+
+def process_group() -> tuple[int, int] | None:
+    """The world size and rank according to ``torch.distributed``, if it is initialised."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size(), dist.get_rank()
+    return None
+
+
+def _from_environment(name: str, default: str) -> int:
+    value = os.environ.get(name, default)
+    try:
+        return int(value)
+    except ValueError:
+        raise ConfigError(f"The variable {name} must be an integer, but is {value!r}.") from None
