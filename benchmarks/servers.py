@@ -1,10 +1,12 @@
-"""An S3 server on loopback, for the tests and the benchmarks."""
+"""S3 servers and a Dask cluster on loopback, for the tests and the benchmarks."""
 
 import contextlib
+import http.client
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 
@@ -14,21 +16,26 @@ DUMMY_LOGIN = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+_WEED_PARTS = ("master", "volume", "filer", "s3")
+_WEED_FLAGS = (
+    "-ip=127.0.0.1",
+    "-ip.bind=127.0.0.1",
+    "-master.telemetry=false",
+    "-master.peers=none",
+    "-master.volumeSizeLimitMB=256",
+    "-volume.max=100",
+    "-s3.port.iceberg=0",
+)
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
-def wait_for_port(port, process, seconds=90):
-    deadline = time.monotonic() + seconds
-    while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
-            return
-        time.sleep(0.1)
-    raise RuntimeError(f"{process.args} did not start")
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
 @contextlib.contextmanager
@@ -36,16 +43,55 @@ def moto():
     """Run moto, and give its endpoint."""
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            wait_for_port(port, server)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    with _serve(command, lambda: socket.create_connection(("127.0.0.1", port), 1).close()):
+        yield f"http://127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def seaweedfs(binary):
+    """Run SeaweedFS, a real S3 server, on a temporary folder, and give its endpoint."""
+    names = [f"{part}.port{kind}" for part in _WEED_PARTS for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+
+    def stores_a_file():
+        for path, body in (("/ready", b""), ("/ready/file", bytes(1 << 16))):
+            connection = http.client.HTTPConnection("127.0.0.1", ports["s3.port"], timeout=10)
+            with contextlib.closing(connection):
+                connection.request("PUT", path, body)
+                status = connection.getresponse().status
+        if status != 200:
+            raise ConnectionError(f"status {status}")
+
+    with tempfile.TemporaryDirectory() as folder:
+        command = [binary, "server", "-s3", f"-dir={folder}", *_WEED_FLAGS]
+        command += [f"-{name}={port}" for name, port in ports.items()]
+        command += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")]
+        # Given keys in its environment, it would refuse requests that are not signed.
+        environment = {name: value for name, value in os.environ.items() if name[:4] != "AWS_"}
+        with _serve(command, stores_a_file, env=environment):
+            yield f"http://127.0.0.1:{ports['s3.port']}"
+
+
+@contextlib.contextmanager
+def dask_cluster(workers=2, **environment):
+    """Run single-threaded Dask worker processes, and give their client."""
+    from distributed import Client, LocalCluster
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    # Even without a dashboard, the scheduler serves HTTP, by default on a fixed port.
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(n_workers=workers, env=environment, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
 
 
 def use_endpoint(endpoint):
     """Point this process, and those it starts, at a loopback server."""
+    for name in list(os.environ):  # Profiles, tokens and other endpoints would take precedence.
+        if name.startswith(("AWS_", "FSSPEC_S3")):
+            del os.environ[name]
     os.environ.update(DUMMY_LOGIN, AWS_ENDPOINT_URL=endpoint)
 
 
@@ -56,3 +102,26 @@ def new_bucket():
     name = f"bucket-{uuid.uuid4().hex[:12]}"
     s3fs.S3FileSystem(skip_instance_cache=True).mkdir(name)
     return f"s3://{name}"
+
+
+@contextlib.contextmanager
+def _serve(command, probe, seconds=90, **options):
+    """Run a server, from when ``probe`` stops raising ``OSError`` until the block ends."""
+    deadline = time.monotonic() + seconds
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log, **options) as server,
+    ):
+        try:
+            while True:
+                with contextlib.suppress(OSError):
+                    probe()
+                    break
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    ending = log.read()[-2000:].decode(errors="replace")
+                    raise RuntimeError(f"{command} did not start:\n{ending}")
+                time.sleep(0.1)
+            yield
+        finally:
+            server.kill()

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import uuid
 
@@ -6,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from benchmarks import servers
+from benchmarks.proxy import Proxy
 
 settings.register_profile(
     "seeded",
@@ -22,9 +22,9 @@ servers.use_endpoint(f"http://127.0.0.1:{servers.free_port()}")
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
-    """moto, unless TORCHDATA_KIT_TEST_S3 names a loopback server that is already running."""
-    running = os.environ.get("TORCHDATA_KIT_TEST_S3")
-    with contextlib.nullcontext(running) if running else servers.moto() as endpoint:
+    """moto, or SeaweedFS if TORCHDATA_KIT_WEED names its binary."""
+    weed = os.environ.get("TORCHDATA_KIT_WEED")
+    with servers.seaweedfs(weed) if weed else servers.moto() as endpoint:
         servers.use_endpoint(endpoint)
         yield endpoint
 
@@ -46,6 +46,21 @@ def folder(request, tmp_path):
     if request.param == "s3":
         return request.getfixturevalue("s3_folder")
     return str(tmp_path / "folder") if request.param == "local" else f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(s3_endpoint, bucket, monkeypatch):
+    """A Proxy that this test's S3 requests pass through, and those of processes it starts."""
+    with Proxy(s3_endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
+
+
+@pytest.fixture(scope="session")
+def dask_client(s3_endpoint):
+    """A client of two real worker processes, which talk straight to the S3 server."""
+    with servers.dask_cluster(AWS_ENDPOINT_URL=s3_endpoint) as client:
+        yield client
 
 
 @pytest.fixture(autouse=True)
