@@ -1,0 +1,60 @@
+"""The ``torchdata-kit`` command: argument parsing and printing only."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor
+from importlib import import_module
+from typing import Any
+
+from torchdata_kit.cli.commands import build_parser
+from torchdata_kit.cli.printing import as_json, emit, warnings_on_stderr
+from torchdata_kit.errors import ConfigError, DataError, require_extra
+
+__all__ = ["main"]
+
+_FAILURE, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. The exit status is 0 for success, 1 for bad data and 2 for bad usage."""
+    try:
+        options = build_parser().options(sys.argv[1:] if argv is None else argv)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    wants_json = options.pop("json", False)
+    try:
+        with warnings_on_stderr():
+            report = _call(options.pop("function"), options)
+    except (ConfigError, DataError, OSError, ImportError, BrokenExecutor) as error:
+        emit(f"torchdata-kit: error: {error}", sys.stderr)
+        return _BAD_USAGE if isinstance(error, ConfigError) else _FAILURE
+    except KeyboardInterrupt:
+        emit("torchdata-kit: interrupted", sys.stderr)
+        return _INTERRUPTED
+    emit(as_json(report) if wants_json else str(report), sys.stdout)
+    return 0 if getattr(report, "ok", True) else _FAILURE
+
+
+def _call(target: str, options: dict[str, Any]) -> object:
+    """Import ``module:function`` only now, so that no command pays for another's imports."""
+    module, _, name = target.partition(":")
+    function = getattr(import_module(module), name)
+    if "scheduler" not in options:
+        return function(**options)
+    with _dask_executor(options.pop("scheduler")) as executor:
+        return function(**options, executor=executor)
+
+
+@contextlib.contextmanager
+def _dask_executor(address: str) -> Iterator[Executor]:
+    distributed = require_extra("distributed", "dask")
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except ValueError as error:
+        raise ConfigError(f"--scheduler must be like tcp://HOST:8786 ({error}).") from None
+    with client:
+        try:
+            yield client.get_executor(pure=False)
+        except distributed.KilledWorker as error:
+            raise BrokenExecutor(error) from None

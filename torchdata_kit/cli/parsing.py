@@ -1,0 +1,81 @@
+"""An argument parser that turns a command line into a function's keywords."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from torchdata_kit.cli.printing import printable
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags take ``-`` or ``_``, and what is not given is left to the function's own default."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+
+    def options(self, argv: Sequence[str]) -> dict[str, Any]:
+        """The options that were given, by name."""
+        end = argv.index("--") if "--" in argv else len(argv)
+        found, unknown = self.parse_known_args([*map(_with_dashes, argv[:end]), *argv[end:]])
+        if unknown:  # Values are not repeated, since one may be a key.
+            flags = [each.partition("=")[0] for each in unknown if each.startswith("-")]
+            self.error(f"unknown option: {' '.join(flags)}" if flags else "too many arguments")
+        options = vars(found)
+        if "path_map" in options:
+            options["path_map"] = dict(options["path_map"])
+        return options
+
+    def flag(self, name: str, help: str, metavar: str = "NAME", **settings: Any) -> None:
+        """An option with a value."""
+        self.add_argument(name, help=help, metavar=metavar, **settings)
+
+    def number(self, name: str, help: str) -> None:
+        """An option with a whole number."""
+        self.flag(name, help, "N", type=int)
+
+    def switch(self, name: str, help: str) -> None:
+        """An option without a value."""
+        self.add_argument(name, help=help, action="store_true")
+
+    def positional_or_flag(self, name: str, help: str) -> None:
+        """A required value, given by position or, as the original scripts want it, by a flag."""
+        either = self.add_mutually_exclusive_group(required=True)
+        either.add_argument(name, nargs="?", help=help)
+        either.add_argument(_with_dashes(f"--{name}"), help=f"the same as {name}")
+
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """A JSON object. The error does not repeat the text, which may hold a key."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"anon": true}'""")
+    return value
+
+
+def prefix_pair(text: str) -> tuple[str, str]:
+    """``OLD=NEW``."""
+    old, equals, new = text.partition("=")
+    if not old or not equals:
+        raise argparse.ArgumentTypeError("expected OLD=NEW")
+    return old, new
+
+
+def yes_or_no(text: str) -> bool:
+    """A truth value in words."""
+    if text.lower() in ("true", "t", "yes", "y", "1"):
+        return True
+    if text.lower() in ("false", "f", "no", "n", "0"):
+        return False
+    raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
+
+
+def _with_dashes(argument: str) -> str:
+    name, equals, value = argument.partition("=")
+    return name.replace("_", "-") + equals + value if name.startswith("--") else argument

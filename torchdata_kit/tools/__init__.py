@@ -1,0 +1,1 @@
+"""Jobs around the datasets: merges, image pairs, checking and plotting."""
