@@ -1,6 +1,9 @@
 """NumPy arrays and torch tensors behind one face, without importing torch."""
 
 import sys
+from collections.abc import Sequence
+from functools import lru_cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
@@ -34,3 +37,39 @@ def like(array: NDArray[Any], template: object) -> Any:
     if not array.flags.writeable or any(stride < 0 for stride in array.strides):
         array = array.copy()  # torch can share neither
     return sys.modules["torch"].from_numpy(array).to(template.device)
+
+
+def namespace(x: object) -> ModuleType:
+    """``torch`` for a tensor and ``numpy`` otherwise, for the functions that both spell alike."""
+    return sys.modules["torch"] if is_tensor(x) else np
+
+
+def new_empty(template: Any, shape: Sequence[int]) -> Any:
+    """Uninitialised, contiguous memory of the template's kind, dtype and device."""
+    return template.new_empty(shape) if is_tensor(template) else np.empty(shape, template.dtype)
+
+
+def new_constant(template: Any, values: Any) -> Any:
+    """A number or nested list in the template's kind, dtype and device."""
+    return template.new_tensor(values) if is_tensor(template) else np.array(values, template.dtype)
+
+
+def take_columns(x: Any, columns: NDArray[np.int64]) -> Any:
+    """``x[..., columns[..., s]]``, for ``columns`` that have the axes of ``x`` or broadcast."""
+    if not is_tensor(x):
+        return np.take_along_axis(x, columns, -1)
+    index = like(columns, x).expand(*x.shape[:-1], -1)
+    if x.requires_grad or x.is_complex():
+        return x.gather(-1, index)
+    # gather lacks some dtypes, such as uint16, but only has to move their bits.
+    bits = getattr(sys.modules["torch"], f"int{8 * x.element_size()}")
+    return x.view(bits).gather(-1, index).view(x.dtype)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def holds(dtype: Any, value: int) -> bool:
+    """Whether a NumPy or torch dtype stores an int64 value exactly. Neither library would warn."""
+    if isinstance(dtype, np.dtype):
+        with np.errstate(over="ignore"):
+            return bool(np.array(value).astype(dtype).item() == value)
+    return bool(sys.modules["torch"].tensor(value, device="cpu").to(dtype).item() == value)
