@@ -1,0 +1,1 @@
+"""Mel data: manifests, recipes, the dataset and packing."""

@@ -1,0 +1,52 @@
+"""Decode, mix and resample audio."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import soxr
+
+from torchdata_kit.errors import DataError
+from torchdata_kit.storage.reading import MAX_ITEM_BYTES
+
+Wave = npt.NDArray[np.float32]
+
+
+def as_float(samples: npt.NDArray[Any]) -> Wave:
+    """Samples ``[..., N]`` as float32, with int16 and int32 scaled to [-1, 1]."""
+    kind, size = samples.dtype.kind, samples.dtype.itemsize
+    if samples.ndim and kind == "f":
+        return samples.astype(np.float32, copy=False)
+    if samples.ndim and kind == "i" and size in (2, 4):
+        return samples.astype(np.float32) * np.float32(2.0 ** (1 - 8 * size))
+    raise DataError(
+        f"A wave must be an array [..., N] of floats, int16 or int32, but this is {samples.dtype} "
+        f"of shape {list(samples.shape)}."
+    )
+
+
+def resampled_length(samples: int, rate: int, target: int) -> int:
+    """How many samples ``resample`` gives: the nearest whole number."""
+    return (2 * samples * target + rate) // (2 * rate)
+
+
+def resample(wave: Wave, rate: int, target: int) -> Wave:
+    """``[..., N] -> [..., M]``, with soxr at high quality."""
+    if rate == target:
+        return wave
+    length = resampled_length(wave.shape[-1], rate, target)
+    check_size(length)
+    result = np.zeros((*wave.shape[:-1], length), np.float32)
+    for channel in np.ndindex(wave.shape[:-1]):
+        samples = soxr.resample(wave[channel], rate, target, "HQ")[:length]
+        result[channel][: len(samples)] = samples
+    return result
+
+
+def check_size(samples: int) -> None:
+    """Refuse a clip before it is decoded or resampled into too much memory."""
+    if 4 * samples > MAX_ITEM_BYTES:
+        raise DataError(
+            f"the clip has {samples:,} samples, which is over the limit of 1 GiB for one item. "
+            "Cut it into segments with the columns offset and duration."
+        )
