@@ -80,6 +80,7 @@ class Items:
             raise ConfigError("group_weights needs groups: pass a label for each dataset index.")
         self.once = Pool(indices, sorted_lengths, edges_of(sizes), np.zeros(len(sizes), np.int64))
         self.quotas = _quotas(self.labels, sizes, group_weights or {})
+        self.unweighted = self.quotas == sizes and all(sizes)
 
     def pool(self, turn: int) -> Pool:
         """One epoch's items. A weight's fractional part takes other items at each turn."""
@@ -100,9 +101,10 @@ class Items:
         return digest.hexdigest()[:32]
 
     def _weighted(self, fraction: Callable[[int, int], Ints]) -> Pool:
-        if self.quotas == np.diff(self.once.edges).tolist() and all(self.quotas):
+        if self.unweighted:
             return self.once
-        runs, copies = [], []
+        runs: list[Ints] = []
+        copies: list[int] = []
         for (start, end), quota in zip(
             pairwise(self.once.edges.tolist()), self.quotas, strict=True
         ):

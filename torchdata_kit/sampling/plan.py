@@ -31,16 +31,9 @@ class Plan:
         """``[batches]``: the items in each."""
         return np.diff(self.edges)
 
-    @property
-    def steps(self) -> int:
-        """The steps of rank 0, which has the most."""
-        return -(-len(self.order) // self.settings.num_replicas)
-
-    def steps_of(self, rank: int) -> int:
-        """The steps that one rank takes."""
-        if self.settings.even_steps:
-            return self.steps
-        return len(range(rank, len(self.order), self.settings.num_replicas))
+    def steps(self, rank: int = 0) -> int:
+        """The steps that a rank takes. Rank 0 has the most."""
+        return self.settings.steps(len(self.order), rank)
 
     def dealt(self, step: int, rank: int) -> tuple[int, int]:
         """A rank's batch in a step, and how many ranks before it have the same batch.
@@ -63,7 +56,7 @@ class Plan:
         """What is left after some steps. After the last, nothing is, even with ``drop_last``."""
         taken = np.zeros(len(self.order), bool)
         taken[self.order[: steps * self.settings.num_replicas]] = True
-        left = np.full(len(self.pool.indices), steps < self.steps)
+        left = np.full(len(self.pool.indices), steps < self.steps())
         left[self.slots[np.repeat(taken, self.sizes)]] = False
         return self.pool.where(left)
 
@@ -99,7 +92,7 @@ def _permutation(sizes: Ints | list[int], random: np.random.PCG64 | None) -> Int
     if random is None or edges[-1] == 0:
         return np.arange(edges[-1])
     bin_bits, place_bits = len(sizes).bit_length(), int(np.max(sizes)).bit_length()
-    keys = random.random_raw(edges[-1]).view(np.int64)
+    keys: Ints = random.random_raw(edges[-1]).view(np.int64)
     keys &= (1 << 63 - bin_bits) - (1 << place_bits)
     keys += np.repeat((np.arange(len(sizes)) << 63 - bin_bits) - edges[:-1], sizes)
     keys += np.arange(edges[-1])

@@ -23,8 +23,12 @@ class Planner:
 
     def __init__(self, items: Items, settings: Settings, seed: int) -> None:
         self.items, self.settings, self.seed = items, settings, seed
-        self.shapes = self._epoch_shapes(settings)
+        self._shapes = self._epoch_shapes(settings)
         self._latest: tuple[tuple[int, tuple[Leg, ...]], Plan] | None = None
+
+    def steps(self, rank: int = 0) -> int:
+        """A rank's steps in any whole epoch. Rank 0 has the most."""
+        return self.settings.steps(len(self._shapes.sizes), rank)
 
     def plan(self, epoch: int, legs: tuple[Leg, ...] = ()) -> Plan:
         """The plan, under the current settings, for what ``legs`` leave of an epoch."""
@@ -40,9 +44,11 @@ class Planner:
             self._require_fit(pool, settings)
             shapes = cut(pool, settings, self.items.measured)
         else:
-            shapes = self.shapes if settings == self.settings else self._epoch_shapes(settings)
+            shapes = self._shapes if settings == self.settings else self._epoch_shapes(settings)
         random = np.random.PCG64(np.random.SeedSequence(self.seed % 2**64, spawn_key=(epoch, leg)))
-        return deal(pool, shapes, settings, (self.seed + epoch) % 2**62, random)
+        # drop_last takes turns, as fractional weights do. In step, they could always lose an item.
+        turn = self.seed + epoch if self.items.unweighted else int(random.random_raw())
+        return deal(pool, shapes, settings, turn % 2**62, random)
 
     def _epoch_shapes(self, settings: Settings) -> Shapes:
         pool = self.items.longest_pool()

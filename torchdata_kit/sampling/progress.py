@@ -8,76 +8,100 @@ from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.planner import Planner
 from torchdata_kit.sampling.state import Position
 
+# Passes that may start at one position and be left unfinished, such as `next(iter(loader))`.
+PEEKS = 2
+
 
 class Progress:
-    """One rank's position. Reading batches does not move it: whoever counts them reports back."""
+    """One rank's position. Reading batches does not move it: whoever receives them counts them."""
+
+    start: Position  # of the next pass
+    reached: Position  # by the latest pass: what a state saves
+    selected: bool  # set_epoch chose `start`
+    _restored: bool  # load_state_dict gave `start`
+    _peeks: int  # passes that may still begin at `start` without a warning
 
     def __init__(self, planner: Planner, rank: int) -> None:
         self.planner, self.rank = planner, rank
-        self.start = self.reached = Position(0)
-        self.selected = False  # set_epoch chose `start`, and no pass has completed it
-        self._restored = False  # a saved state gave `start`, and no pass has completed it
-        self._automatic = True  # set_epoch has never been called
+        self._automatic = True  # until set_epoch is called, a finished epoch leads to the next
+        self.reached = Position(0)
+        self._start_at(self.reached)
 
     def select(self, epoch: int, step: int) -> None:
         """Choose where passes start. A restored position in that epoch stays."""
-        if not (self._restored and epoch == self.start.epoch and step == 0):
-            self.start = self.reached = Position(epoch, step)
-            self._restored = False
-        self.selected, self._automatic = True, False
+        keep = self._restored and epoch == self.start.epoch and step == 0
+        if self.start.legs and epoch > self.start.epoch and self.steps_left(self.reached):
+            warnings.warn(
+                f"Epoch {self.start.epoch}, planned again for new settings, is being left "
+                f"{self.steps_left(self.reached)} steps early. Lightning does this when it stops "
+                "at len(loader): see docs/distributed.md for the hook that prevents it.",
+                stacklevel=3,
+            )
+        self.reached = self.start if keep else Position(epoch, step)
+        self._start_at(self.reached, selected=True, restored=keep)
+        self._automatic = False
 
     def restore(self, position: Position) -> None:
         """Start passes at a saved position."""
-        self.plan(position)  # A state that cannot be replayed fails here, and changes nothing.
-        self.start = self.reached = position
-        self.selected, self._restored = False, True
-
-    def plan(self, position: Position) -> Plan:
-        """The plan that a position counts steps in."""
-        return self.planner.plan(position.epoch, position.legs)
-
-    def is_end(self, position: Position) -> bool:
-        """Whether its epoch has no step left for any rank."""
-        return position.step >= self.plan(position).steps
+        self._plan(position)  # A state that cannot be replayed fails here, and changes nothing.
+        self.reached = position
+        self._start_at(position, restored=True)
 
     def begin(self) -> "Pass":
         """Start a pass."""
         if self._restored and not self.selected and self.is_end(self.start):
-            self.start, self._restored = Position(self.start.epoch + 1), False
-        elif self._repeats_a_shuffled_epoch():
+            self._start_at(Position(self.start.epoch + 1))
+        if self._peeks == 0 and self.planner.settings.shuffle:
             warnings.warn(
-                f"Epoch {self.start.epoch} is starting again, with the same order and masks. "
-                "Once you call set_epoch, call it before every epoch.",
-                stacklevel=3,
+                f"Epoch {self.start.epoch} is starting again, with the same order and masks. Call "
+                "set_epoch before every epoch, or else never call it and finish every pass.",
+                stacklevel=4,
             )
-        self.reached = self.start
-        return Pass(self, self.start, self.plan(self.start))
+        self._peeks = max(self._peeks - 1, 0)
+        return Pass(self, self._plan(self.start))
 
-    def complete(self, epoch: int) -> None:
+    def complete(self) -> None:
         """End a pass. The next is a whole epoch."""
-        self.start = Position(epoch + self._automatic)
-        self.selected = self._restored = False
+        self._start_at(Position(self.start.epoch + self._automatic))
+        if not self._automatic:
+            self._peeks = 0
 
-    def _repeats_a_shuffled_epoch(self) -> bool:
-        chosen = self._automatic or self.selected or self._restored
-        return (
-            not chosen and self.planner.settings.shuffle and self.reached.epoch == self.start.epoch
-        )
+    def steps_left(self, position: Position) -> int:
+        """The steps that this rank has from a position to the end of its epoch."""
+        return max(self._plan(position).steps(self.rank) - position.step, 0)
+
+    def is_end(self, position: Position) -> bool:
+        """Whether its epoch has no step left for any rank."""
+        return position.step >= self._plan(position).steps()
+
+    def _start_at(self, start: Position, *, selected: bool = False, restored: bool = False) -> None:
+        self.start, self.selected, self._restored, self._peeks = start, selected, restored, PEEKS
+
+    def _plan(self, position: Position) -> Plan:
+        return self.planner.plan(position.epoch, position.legs)
 
 
 class Pass:
-    """One rank's batches from a position to the end of its epoch."""
+    """One rank's batches, from where its progress starts to the end of that epoch."""
 
-    def __init__(self, progress: Progress, start: Position, plan: Plan) -> None:
-        self._progress, self._start, self._plan = progress, start, plan
-        self._end = plan.steps_of(progress.rank)
-        self.position = start
-        self._move(start.step)
+    def __init__(self, progress: Progress, plan: Plan) -> None:
+        self._progress, self._plan = progress, plan
+        self.position = self._start = progress.start
+        self._end = plan.steps(progress.rank)
+        self._move(self._start.step)
 
     def __iter__(self) -> Iterator[list[int]]:
+        progress, epoch = self._progress, self._start.epoch
         for step in range(self._start.step, self._end):
-            indices, copy = self._plan.contents(*self._plan.dealt(step, self._progress.rank))
-            yield epoch_indices(indices, self._start.epoch, [copy] * len(indices) if copy else None)
+            if progress.selected and progress.start != self._start:
+                warnings.warn(
+                    f"set_epoch({progress.start.epoch}) came after this pass began, so it goes on "
+                    f"in epoch {epoch}. Call set_epoch before iter(), or use ResumableLoader, "
+                    "which Lightning needs in order to resume.",
+                    stacklevel=1,
+                )
+            indices, copy = self._plan.contents(*self._plan.dealt(step, progress.rank))
+            yield epoch_indices(indices, epoch, [copy] * len(indices) if copy else None)
 
     def count(self) -> None:
         """Record that one more batch has been received."""
@@ -85,8 +109,8 @@ class Pass:
 
     def _move(self, step: int) -> None:
         done = step >= self._end
-        self.position = self._start._replace(step=self._plan.steps if done else step)
-        if self._progress.start == self._start:  # else another epoch has been chosen since
+        self.position = self._start._replace(step=self._plan.steps() if done else step)
+        if self._progress.start == self._start:  # Otherwise the run has moved on without us.
             self._progress.reached = self.position
             if done:
-                self._progress.complete(self._start.epoch)
+                self._progress.complete()

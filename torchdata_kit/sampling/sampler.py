@@ -1,22 +1,53 @@
 """The batch sampler."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import Sampler
 
-from torchdata_kit.errors import require_int
+from torchdata_kit.batching.indices import epoch_indices
+from torchdata_kit.errors import ConfigError, require_int
+from torchdata_kit.sampling import trainers
 from torchdata_kit.sampling.items import Items
+from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.planner import Planner
-from torchdata_kit.sampling.progress import Progress
+from torchdata_kit.sampling.progress import Pass, Progress
 from torchdata_kit.sampling.settings import Settings
+from torchdata_kit.sampling.state import decode, encode
 from torchdata_kit.sampling.summary import SamplerSummary, summarize
 from torchdata_kit.sampling.world import find_world
 
 
 class DDPIndexBatchSampler(Sampler[list[int]]):
-    """Batches of items of similar length."""
+    """Batches of similar lengths, for any map-style dataset and any number of ranks.
+
+        DDPIndexBatchSampler(dataset.ordered_indices(), 32)
+        DDPIndexBatchSampler(lengths=dataset.lengths, max_tokens=20_000)
+
+    Every rank takes ``len(sampler)`` steps in every epoch, the batches of a step cost about the
+    same, and an epoch holds every item once. Ranks compute the same plan without communicating.
+
+    Args:
+        main_indices: dataset indices, shortest item first. With ``lengths``, they select the items.
+        batch_size: the most items in a batch.
+        num_replicas: the world size. It and ``rank`` default to ``torch.distributed``'s, then to
+            ``WORLD_SIZE`` and ``RANK``, then to 1 and 0.
+        shuffle: change batch-mates and the order of steps in each epoch. Otherwise, short to long.
+        seed: must be the same on every rank.
+        drop_last: give only full steps, with equally many items on every rank. What is left out
+            changes with the epoch.
+        lengths: a positive number for each dataset index, in frames or seconds.
+        max_tokens: the most that ``len(batch) * longest`` may be.
+        even_steps: halve a few batches, or as a last resort repeat items, so that ranks take equal
+            steps. Turn it off for evaluation: nothing repeats, and ranks may differ by a step.
+        groups: a label for each dataset index. A batch never mixes labels.
+        group_weights: a group gives ``round(weight * size)`` items to an epoch. The default is 1.
+    """
+
+    # There is no `batch_size` or `drop_last` attribute: Lightning rebuilds a sampler that has both.
 
     def __init__(
         self,
@@ -34,27 +65,115 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
         groups: ArrayLike | None = None,
         group_weights: Mapping[Any, float] | None = None,
     ) -> None:
+        self._world_was_given = num_replicas is not None
         num_replicas, rank = find_world(num_replicas, rank)
         settings = Settings(batch_size, max_tokens, num_replicas, shuffle, drop_last, even_steps)
         items = Items(main_indices, lengths, groups, group_weights)
         self._planner = Planner(items, settings, require_int("seed", seed))
         self._progress = Progress(self._planner, rank)
 
+    @property
+    def num_replicas(self) -> int:
+        """The world size that batches are planned for."""
+        return self._planner.settings.num_replicas
+
+    @property
+    def rank(self) -> int:
+        """The rank whose batches this sampler gives."""
+        return self._progress.rank
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is selected, restored or under way."""
+        return self._progress.start.epoch
+
+    @property
+    def sampler(self) -> "DDPIndexBatchSampler":
+        """Itself. Lightning and Accelerate look for ``batch_sampler.sampler.set_epoch``."""
+        return self
+
     def set_epoch(self, epoch: int, start_step: int = 0) -> None:
-        self._progress.select(
-            require_int("epoch", epoch, 0), require_int("start_step", start_step, 0)
-        )
+        """Select an epoch, and a step in it. A position restored in that epoch is kept.
 
-    def __len__(self) -> int:
-        return self._planner.plan(0).steps_of(self._progress.rank)
-
-    def __iter__(self) -> Iterator[list[int]]:
-        current = self._progress.begin()
-        for batch in current:
-            current.count()
-            yield batch
+        Until this is first called, handing out an epoch's last batch moves on to the next epoch.
+        """
+        epoch = require_int("epoch", epoch, 0)
+        steps = self._planner.steps()
+        if require_int("start_step", start_step, 0) > steps:
+            raise ConfigError(
+                f"start_step must be at most {steps}, the steps in an epoch, but is {start_step}. "
+                "Count from the start of the epoch."
+            )
+        if self._progress.selected:
+            trainers.warn_if_epoch_is_reset(sys._getframe(1), self.epoch, epoch)
+        self._progress.select(epoch, int(start_step))
 
     def summary(self) -> SamplerSummary:
-        return summarize(
-            self._planner.plan(self._progress.start.epoch), self._planner.items.measured
-        )
+        """Steps, padding, waiting and budget fill of the whole current epoch, on all ranks."""
+        return summarize(self._epoch_plan(), self._planner.items.measured)
+
+    def largest_batches(self) -> list[list[int]]:
+        """This epoch's batches with the most tokens, the most items and the longest item.
+
+        They are the same on every rank. Train on them first, and running out of memory shows at
+        once: ``DataLoader(dataset, batch_sampler=sampler.largest_batches(), ...)``.
+        """
+        plan = self._epoch_plan()
+        tokens = plan.sizes * plan.longest
+        worst = [np.lexsort((tokens, key))[-1] for key in (tokens, plan.sizes, plan.longest)]
+        return [epoch_indices(plan.contents(batch)[0], self.epoch) for batch in worst]
+
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+        return self._planner.steps(self.rank)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        trainers.refuse_second_sharding(sys._getframe(1), self.num_replicas)
+        return _Batches(self)
+
+    def __repr__(self) -> str:
+        shown = {"rank": self.rank, "seed": self._planner.seed, **vars(self._planner.settings)}
+        settings = ", ".join(f"{name}={value}" for name, value in shown.items())
+        items = sum(self._planner.items.quotas)
+        return f"{type(self).__name__}({items:,} items, {len(self):,} steps, {settings})"
+
+    def _epoch_plan(self) -> Plan:
+        return self._planner.plan(self.epoch)
+
+    def _begin(self) -> Pass:
+        if not self._world_was_given:
+            trainers.refuse_changed_world(self.num_replicas)
+        return self._progress.begin()
+
+
+class _Batches(Iterator[list[int]]):
+    """A pass that begins at its first batch, and counts the batches that it hands out.
+
+    torchdata's ``StatefulDataLoader`` saves and restores this object, not the sampler.
+    """
+
+    def __init__(self, sampler: DDPIndexBatchSampler) -> None:
+        self._sampler, self._progress = sampler, sampler._progress
+        self._pass: Pass | None = None
+
+    def __next__(self) -> list[int]:
+        if self._pass is None:
+            self._pass = self._sampler._begin()
+            self._batches = iter(self._pass)
+        batch = next(self._batches)
+        self._pass.count()
+        return batch
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self._progress.start if self._pass is None else self._pass.position
+        return encode(position, self._progress.planner)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        progress = self._progress
+        chosen = progress.start.epoch if progress.selected else None
+        position = decode(state, progress.planner)
+        progress.restore(position)
+        self._pass = None
+        # StatefulDataLoader holds a state back until iter(), so the loop's set_epoch came first.
+        if chosen is not None and progress.is_end(position):
+            progress.select(chosen, 0)

@@ -44,3 +44,7 @@ class Settings:
         # The promise is about the rounded product, which can fit one more: 1.0 // 0.1 is 9.
         count = int(self.max_tokens // longest)
         return count + ((count + 1) * longest <= self.max_tokens)
+
+    def steps(self, batches: int, rank: int) -> int:
+        """The steps that a rank takes when so many batches are dealt out."""
+        return len(range(0 if self.even_steps else rank, batches, self.num_replicas))

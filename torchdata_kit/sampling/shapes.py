@@ -18,8 +18,9 @@ from torchdata_kit.sampling.items import Floats, Ints, Pool, edges_of
 from torchdata_kit.sampling.settings import Settings
 
 # A bin spans 2% of length. Where items are sparse it widens, up to 10%, to hold MIX batches.
-# Wider bins change more batch-mates and pad more. Changing these changes every saved state's plan.
-NARROW, WIDE, MIX = 1.02, 1.10, 5
+# Without lengths, it holds NEIGHBOURS batches. Wider bins change more batch-mates, and pad more.
+# Saved states replay their plans, so a change to these needs a new state version.
+NARROW, WIDE, MIX, NEIGHBOURS = 1.02, 1.10, 8, 4
 
 
 class Bin(NamedTuple):
@@ -67,7 +68,7 @@ def _bins_by_order(start: int, end: int, settings: Settings) -> Ints:
     size = settings.capacity(1)
     if settings.drop_last:
         start += (end - start) % (size * settings.num_replicas)
-    edges = np.append(np.arange(start, end, MIX * size), end)
+    edges = np.append(np.arange(start, end, NEIGHBOURS * size), end)
     return np.stack(np.broadcast_arrays(edges[1:], np.diff(edges), size, 0), axis=1)
 
 

@@ -50,11 +50,11 @@ def summarize(plan: Plan, measured: bool) -> SamplerSummary:
     """Count a plan's work. Without ``measured`` lengths, its tokens are unknown."""
     ranks, budget = plan.settings.num_replicas, plan.settings.max_tokens
     missing = -len(plan.order) % ranks if plan.settings.even_steps else 0
-    again = [plan.dealt(plan.steps - 1, rank)[0] for rank in range(ranks - missing, ranks)]
+    again = [plan.dealt(plan.steps() - 1, rank)[0] for rank in range(ranks - missing, ranks)]
     dealt = np.append(plan.order, np.array(again, np.int64))
     counts = SamplerSummary(
         num_replicas=ranks,
-        steps=plan.steps,
+        steps=plan.steps(),
         batches=len(dealt),
         items=int(plan.sizes[dealt].sum()),
         repeated=missing,

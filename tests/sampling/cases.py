@@ -1,0 +1,140 @@
+"""Random sampler set-ups, and plain ways to read what all ranks get."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+from hypothesis import strategies as st
+
+from torchdata_kit import DDPIndexBatchSampler
+
+
+def speech_lengths(count, seed=0):
+    return np.random.default_rng(seed).lognormal(5.6, 0.6, count).clip(50, 1500).astype(int)
+
+
+def all_ranks(ranks, *args, **settings):
+    return [
+        DDPIndexBatchSampler(*args, num_replicas=ranks, rank=r, **settings) for r in range(ranks)
+    ]
+
+
+def epoch_of(samplers, epoch):
+    """``[rank][step]`` batches."""
+    for sampler in samplers:
+        sampler.set_epoch(epoch)
+    return [list(sampler) for sampler in samplers]
+
+
+def flat(nested):
+    return [inner for outer in nested for inner in outer]
+
+
+def tagged(batches):
+    return [[(int(i), i.epoch, i.repeat) for i in batch] for batch in batches]
+
+
+@dataclass(frozen=True)
+class Case:
+    lengths: list
+    selected: list  # shortest first
+    form: str
+    groups: list | None
+    weights: dict | None
+    seed: int
+    ranks: int = 1
+    batch_size: int | None = None
+    max_tokens: float | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    even_steps: bool = True
+
+    def samplers(self):
+        return all_ranks(
+            self.ranks,
+            None if self.form == "lengths" else self.selected,
+            self.batch_size,
+            lengths=None if self.form == "indices" else self.lengths,
+            max_tokens=self.max_tokens,
+            shuffle=self.shuffle,
+            seed=self.seed,
+            drop_last=self.drop_last,
+            even_steps=self.even_steps,
+            groups=self.groups,
+            group_weights=self.weights,
+        )
+
+    def label(self, index):
+        return self.groups and self.groups[index]
+
+    def quotas(self):
+        sizes = Counter(map(self.label, self.selected))
+        weights = self.weights or {}
+        return +Counter({label: round(weights.get(label, 1) * n) for label, n in sizes.items()})
+
+    def fits(self, count, longest):
+        return (self.batch_size is None or count <= self.batch_size) and (
+            self.max_tokens is None or count * longest <= self.max_tokens
+        )
+
+    def cannot_fill_a_step(self):
+        """Whether some group's longest items, shared out, leave every rank room for more."""
+        for label, quota in self.quotas().items():
+            own = [self.lengths[i] for i in self.selected if self.label(i) == label]
+            if self.fits(min(quota, len(own)) // self.ranks + 1, max(own)):
+                return True
+        return False
+
+
+@st.composite
+def datasets(draw, weighted=True):
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    count = draw(st.integers(1, 20) | st.integers(21, 600))
+    lengths = draw(
+        st.sampled_from(
+            [
+                rng.lognormal(4, 0.6, count).astype(int) + 1,
+                rng.uniform(0.3, 15, count),
+                rng.integers(1, 40, count) / 10,
+                rng.choice([10, 500], count),
+                np.full(count, 7),
+            ]
+        )
+    )
+    form = draw(st.sampled_from(["lengths", "indices", "both"]))
+    selected = np.argsort(lengths, kind="stable")
+    if form != "lengths" and draw(st.booleans()):
+        selected = selected[np.sort(rng.permutation(count)[: count // 2 + 1])]
+    groups = weights = None
+    if draw(st.booleans()):
+        groups = rng.choice(["de", "en", "sw"], count, p=[0.3, 0.6, 0.1]).tolist()
+        if weighted and draw(st.booleans()):
+            weight = st.sampled_from([0, 0.3, 0.5, 1, 1.25, 2, 3.5])
+            weights = {label: draw(weight) for label in sorted(set(groups))}
+            weights[groups[selected[0]]] += 0.75  # so that the epoch is not empty
+    return Case(lengths.tolist(), selected.tolist(), form, groups, weights, draw(st.integers(0, 9)))
+
+
+@st.composite
+def with_settings(draw, data, **fixed):
+    limits = ["size"] if data.form == "indices" else ["size", "budget", "size and budget"]
+    limit = draw(st.sampled_from(limits))
+    settings = {
+        "ranks": draw(st.integers(1, 4) | st.integers(1, 64)),
+        "batch_size": draw(st.integers(1, 5) | st.integers(1, 40)) if "size" in limit else None,
+        "max_tokens": max(data.lengths) * draw(st.sampled_from([1, 1.5, 3, 10]))
+        if "budget" in limit
+        else None,
+        "shuffle": draw(st.booleans()),
+        "drop_last": draw(st.booleans()),
+        "even_steps": draw(st.booleans()),
+    }
+    case = replace(data, **{**settings, **fixed})
+    while case.drop_last and case.cannot_fill_a_step() and case.ranks > 1:
+        case = replace(case, ranks=case.ranks // 2)
+    return replace(case, drop_last=case.drop_last and not case.cannot_fill_a_step())
+
+
+def cases(weighted=True, **fixed):
+    """Set-ups that the sampler must accept."""
+    return datasets(weighted).flatmap(lambda data: with_settings(data, **fixed))
