@@ -1,5 +1,7 @@
 """Where a file or folder is: a value that pickles, and that prints without its secrets."""
 
+import concurrent.futures.thread  # noqa: F401
+import logging  # noqa: F401
 import os
 import posixpath
 import re
@@ -18,13 +20,13 @@ MAX_REQUESTS = 64
 
 # In a chain such as simplecache::zip://a/b::s3://bucket/c.zip, the first URL carries the path.
 _URL = re.compile(r"(?s)((?:\w+::)*)([\w+.-]{2,}://[^/]*?)(/.*?)?(::[\w+.-]+://.*)?")
-_LOGIN = re.compile(r"(?<=://)([^/@]*:[^@]*|[^/@]+)@")
+_LOGIN = re.compile(r"(?<=://)([^/]+|[^/@:]*:(?![0-9]*/|:)[^@\s]*)@")
 _QUERY = re.compile(r"(?s)(https?://[^?]*)\?(.+)")
 
-# Keyed by process: an s3fs instance hangs after a fork, and so may its finaliser, which is why
-# a child keeps its parent's entries and never touches them.
 _filesystems: dict[tuple[object, ...], Any] = {}
-_locks: dict[int, threading.Lock] = {}
+_inherited: list[Any] = []
+process_lock = threading.RLock()
+"""Held while a filesystem connects. A fork waits for it, so no child inherits half an import."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -41,16 +43,16 @@ class Location:
         if isinstance(where, Location):
             return where
         if not isinstance(where, (str, os.PathLike)) or not os.fspath(where):
-            found = repr(where) if where in ("", None) else f"a {type(where).__name__}"
+            found = repr(where) if isinstance(where, str | None) else f"a {type(where).__name__}"
             raise ConfigError(f"Expected a path or a URL, but got {found}.")
         if options is not None and not isinstance(options, Mapping):
             raise ConfigError(f"storage_options must be a dict, not a {type(options).__name__}.")
         # A cloud path object prints its URL, while its __fspath__ may download the file.
-        url = str(where) if "://" in str(where) else os.fspath(where)
+        url = str(where) if "://" in str(where) else os.fsdecode(where)
         url = re.sub(r"^(file|local)://", "", url)
         if not _URL.fullmatch(url):
             return Location(os.path.abspath(os.path.expanduser(url)), options)
-        return Location(url if url.endswith("://") else url.rstrip("/"), options, False)
+        return Location(re.sub(r"(://.*?)/*\Z", r"\1", url, flags=re.DOTALL), options, False)
 
     def __truediv__(self, name: str) -> "Location":
         if self.is_local:
@@ -80,30 +82,29 @@ class Location:
         """Whether only this process can see it."""
         return not self.is_local and "memory://" in self.url
 
+    @property
+    def is_s3(self) -> bool:
+        return self.url.startswith(("s3://", "s3a://"))
+
     def open_filesystem(self) -> tuple[Any, str]:
         """This process's fsspec filesystem for a remote location, and the path inside it."""
-        import fsspec
-
         wrappers, host, path, container = self._parts()
         # A notebook user who corrects a key in os.environ expects the next call to use it.
-        login = [item for item in os.environ.items() if item[0].startswith("AWS_")]
-        key = (os.getpid(), wrappers, host, container, repr(self.options), *login)
-        with _locks.setdefault(os.getpid(), threading.Lock()):
-            if key not in _filesystems:
-                options = {"use_listings_cache": False, **(self.options or {})}
-                if self.url.startswith(("s3://", "s3a://")):
-                    given = options.get("config_kwargs") or {}
-                    options["config_kwargs"] = {"max_pool_connections": MAX_REQUESTS, **given}
-                filesystem, _ = fsspec.url_to_fs(self.url, skip_instance_cache=True, **options)
-                _filesystems[key] = filesystem
+        login = [(name, os.environ.get(name)) for name in os.environ if name.startswith("AWS_")]
+        key = (wrappers, host, container, repr(self.options), *login)
+        if key not in _filesystems:
+            with process_lock:
+                if key not in _filesystems:
+                    # Without the path, in which fsspec would take "::" for a chain.
+                    _filesystems[key] = self._connect(wrappers + host + container)
         return _filesystems[key], _filesystems[key]._strip_protocol(host + path)
 
     def without_secrets(self, text: str) -> str:
         """Blank out, in a message from elsewhere, whatever could log in to this location."""
-        secrets = [value for name, value in os.environ.items() if _is_secret(name, "AWS_")]
-        secrets += _secret_options(self.options or {})
+        environment = {name: value for name, value in os.environ.items() if name[:4] == "AWS_"}
+        secrets = _secret_options([environment, self.options])
         for login in _LOGIN.findall(self.url):
-            secrets += [login, *re.split("[:/]", login)]
+            secrets += [login, *re.split("[:/@]", login)]
         if signed := _QUERY.search(self.url):
             secrets += [signed[2], *(pair.partition("=")[2] for pair in signed[2].split("&"))]
         for secret in sorted(secrets, key=len, reverse=True):
@@ -116,6 +117,21 @@ class Location:
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
+
+    def _connect(self, url: str) -> Any:
+        import fsspec
+
+        options: dict[str, Any] = {"use_listings_cache": False, "skip_instance_cache": True}
+        for name, value in (self.options or {}).items():  # fsspec changes the dicts it is given.
+            options[name] = dict(value) if isinstance(value, Mapping) else value
+        filesystem, _ = fsspec.url_to_fs(url, **options)
+        if self.is_s3:
+            # botocore and s3fs would each retry within `request`'s retries, multiplying the wait.
+            filesystem.retries = 1
+            ours = {"max_pool_connections": MAX_REQUESTS, "retries": {"total_max_attempts": 1}}
+            filesystem.config_kwargs = {**ours, **filesystem.config_kwargs}
+            filesystem.connect()
+        return filesystem
 
     def _parts(self) -> tuple[str, ...]:
         """``(wrappers, protocol and host, path, container)``, each possibly empty."""
@@ -133,16 +149,35 @@ def is_plain_name(name: str) -> bool:
     return "\0" not in name and "::" not in name and {"", ".", ".."}.isdisjoint(parts)
 
 
-def _is_secret(name: str, prefix: str = "") -> bool:
+def _is_secret(name: str) -> bool:
     words = "key|secret|token|pass|auth|credential|connection|cookie|sig|user"
-    return name.startswith(prefix) and re.search(words, name, re.IGNORECASE) is not None
+    return re.search(words, name, re.IGNORECASE) is not None
 
 
-def _secret_options(options: Mapping[str, Any]) -> list[str]:
-    found: list[str] = []
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            found += _secret_options(value)
-        elif isinstance(value, str) and _is_secret(str(name)):
-            found.append(value)
-    return found
+def _secret_options(value: object, is_secret: bool = False) -> list[str]:
+    if isinstance(value, Mapping):
+        members = [(each, is_secret or _is_secret(str(name))) for name, each in value.items()]
+    elif isinstance(value, (list, tuple)):
+        members = [(each, is_secret) for each in value]
+    else:
+        text = value.decode(errors="replace") if isinstance(value, bytes) else value
+        # Libraries quote a value with repr, which changes one that has, say, a stray newline.
+        return [text, text.strip()] if is_secret and isinstance(text, str) else []
+    return [secret for member in members for secret in _secret_options(*member)]
+
+
+def _after_fork() -> None:
+    # An s3fs instance hangs in a forked child, and so may its finaliser: keep it, but untouched.
+    _inherited.extend(_filesystems.values())
+    _filesystems.clear()
+    process_lock.release()
+
+
+# Connecting needs the locks that logging and thread pools take before a fork. They are imported
+# above because hooks run last first, so that a fork waits here before it takes those.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=process_lock.acquire,
+        after_in_parent=process_lock.release,
+        after_in_child=_after_fork,
+    )

@@ -10,11 +10,14 @@ import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
 
-from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.requests import request
+from torchdata_kit.storage import s3
+from torchdata_kit.storage.location import Location, process_lock
+from torchdata_kit.storage.requests import NO_ROOM, request
 
 _DRAFT = re.compile(r"(?s)\.(.+)\.[0-9a-f]{16}\.draft")
 _SPOOL_BYTES = 16 << 20
+# One PUT is atomic and, unlike a multipart upload, leaves nothing behind when it is killed.
+_SINGLE_PUT_BYTES = 96 << 20
 
 
 @contextlib.contextmanager
@@ -27,13 +30,24 @@ def publish(location: Location) -> Iterator[IO[bytes]]:
             os.replace(path, location.url)
         return
     # Written aside first, so that an upload can start again after an outage.
-    with tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool:
+    with (
+        _explain_full_disk(f"{location} by way of {tempfile.gettempdir()}"),
+        tempfile.SpooledTemporaryFile(_SPOOL_BYTES) as spool,
+    ):
         yield spool
-        request(location, lambda filesystem, path: _upload(spool, filesystem, path))
+        length = spool.seek(0, os.SEEK_END)
+        if length <= _SPOOL_BYTES or location.is_private:  # memory:// ignores autocommit=False.
+            spool.seek(0)
+            _put(location, spool.read())
+        else:
+            request(location, lambda filesystem, path: _upload(spool, length, filesystem, path))
 
 
 def write(location: Location, *pieces: bytes | memoryview) -> None:
     """Publish a file made of these pieces."""
+    if location.is_s3 and sum(memoryview(piece).nbytes for piece in pieces) <= _SINGLE_PUT_BYTES:
+        _put(location, b"".join(pieces))
+        return
     with publish(location) as file:
         for piece in pieces:
             file.write(piece)
@@ -41,14 +55,20 @@ def write(location: Location, *pieces: bytes | memoryview) -> None:
 
 def create(location: Location, data: bytes) -> None:
     """Publish a small file, or raise ``FileExistsError``. Of several racing callers, one wins."""
+    if location.is_s3:
+        s3.create(location, data)
+        return
     if not location.is_local:
-        request(location, lambda filesystem, path: filesystem.pipe_file(path, data, mode="create"))
+        with process_lock if location.is_private else contextlib.nullcontext():
+            _put(location, data, mode="create")
         return
     with _draft(location) as (file, path):
         file.write(data)
         _flush(file)
         try:
             os.link(path, location.url)
+        except FileExistsError:
+            raise FileExistsError(f"{location} already exists.") from None
         except OSError as error:
             if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
                 raise
@@ -82,22 +102,31 @@ def drafted_name(name: str) -> str | None:
 def _draft(location: Location) -> Iterator[tuple[IO[bytes], str]]:
     """A temporary file beside ``location``, and its path."""
     folder = location.parent.url
-    path = os.path.join(folder, f".{location.name[:100]}.{secrets.token_hex(8)}.draft")
+    name = os.fsencode(location.name)[:200].decode(errors="ignore")  # A name has 255 bytes.
+    path = os.path.join(folder, f".{name}.{secrets.token_hex(8)}.draft")
     try:
-        os.makedirs(folder, exist_ok=True)
-        with open(path, "xb") as file:
-            yield file, path
+        with _explain_full_disk(location):
+            with contextlib.suppress(FileExistsError):  # Then `open` says "Not a directory".
+                os.makedirs(folder, exist_ok=True)
+            with open(path, "xb") as file:
+                yield file, path
         _sync_folder(folder)
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        advice = "Nothing was damaged: free some space, and run again"
-        raise OSError(
-            error.errno, f"No room to write {location}: {error.strerror}. {advice}"
-        ) from None
     finally:
         with contextlib.suppress(OSError):
             os.remove(path)
+
+
+@contextlib.contextmanager
+def _explain_full_disk(where: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM or "No room to write" in str(error):
+            raise
+        advice = "Nothing was damaged: free some space, and run again"
+        raise OSError(
+            error.errno, f"No room to write {where}: {error.strerror}. {advice}"
+        ) from None
 
 
 def _flush(file: IO[bytes]) -> None:
@@ -116,9 +145,14 @@ def _sync_folder(folder: str) -> None:
             os.close(descriptor)
 
 
-def _upload(spool: IO[bytes], filesystem: Any, path: str) -> None:
+def _put(location: Location, data: bytes, **options: str) -> None:
+    request(location, lambda filesystem, path: filesystem.pipe_file(path, data, **options))
+
+
+def _upload(spool: IO[bytes], length: int, filesystem: Any, path: str) -> None:
+    part_bytes = max(_SPOOL_BYTES, length // 9000)  # S3 takes up to 10,000 parts.
     # Closing an ordinary fsspec file publishes it, even when an error cut it short.
-    file = filesystem.open(path, "wb", autocommit=False)
+    file = filesystem.open(path, "wb", block_size=part_bytes, autocommit=False)
     try:
         spool.seek(0)
         shutil.copyfileobj(spool, file, _SPOOL_BYTES)
@@ -127,4 +161,5 @@ def _upload(spool: IO[bytes], filesystem: Any, path: str) -> None:
     except BaseException:
         with contextlib.suppress(Exception):
             file.discard()
+            file.closed = True  # Or its finaliser would upload the rest.
         raise

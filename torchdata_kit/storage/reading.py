@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torchdata_kit.errors import DataError
+from torchdata_kit.storage import s3
 from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.requests import concurrently, request
+from torchdata_kit.storage.requests import MissingBucketError, concurrently, request, server_answer
 
 R = TypeVar("R")
 
 MAX_ITEM_BYTES = 1 << 30
-_CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 16 << 20
 # A request costs as much CPU as moving about this many bytes, so a smaller gap is read through.
 _GAP_BYTES = 256 << 10
 _READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -35,15 +36,13 @@ def read(location: Location, limit: int | None = MAX_ITEM_BYTES) -> bytes:
             return data
         finally:
             os.close(descriptor)
-    if limit is None:
-        return request(location, lambda filesystem, path: bytes(filesystem.cat_file(path)))
-    data = read_up_to(location, 0, _CHUNK_BYTES)
-    if len(data) == _CHUNK_BYTES:
-        length = size(location)
-        _check_limit(location, length, limit)
-        data += read_up_to(location, len(data), length)
-    _check_limit(location, len(data), limit)
-    return data
+    if limit is not None:  # Asking for the size first would double the requests for small files.
+        first = min(limit + 1, CHUNK_BYTES)
+        if len(data := read_up_to(location, 0, first)) < first:
+            return data
+        _check_limit(location, size(location), limit)
+    # From the start again: two requests could see two versions of the file.
+    return request(location, lambda filesystem, path: fetch_range(filesystem, path, 0, None))
 
 
 def read_each(
@@ -59,6 +58,8 @@ def read_each(
             return reader(location)
         except DataError as error:
             return error
+        except MissingBucketError:
+            raise
         except FileNotFoundError:
             return DataError(f"{location}: the file is missing.")
 
@@ -76,16 +77,7 @@ def read_up_to(location: Location, start: int, stop: int) -> bytes:
         with open(descriptor, "rb") as file:
             file.seek(start)
             return file.read(max(min(stop, length) - start, 0))
-
-    def fetch(filesystem: Any, path: str) -> bytes:
-        try:
-            return bytes(filesystem.cat_file(path, start=start, end=stop))
-        except OSError as error:
-            if error.errno == errno.EINVAL and filesystem.size(path) <= start:
-                return b""
-            raise
-
-    return request(location, fetch)
+    return request(location, lambda filesystem, path: fetch_range(filesystem, path, start, stop))
 
 
 def read_ranges(ranges: Sequence[tuple[Location, int, int]]) -> list[memoryview]:
@@ -104,8 +96,7 @@ def read_ranges(ranges: Sequence[tuple[Location, int, int]]) -> list[memoryview]
     def fetch(wanted: tuple[Location, int, int]) -> memoryview:
         location, start, stop = wanted
         data = read_up_to(location, start, stop)
-        if len(data) != stop - start:
-            raise DataError(f"{location} is cut short: it ends before byte {stop}. Copy it again.")
+        check_range(data, location, start, stop)
         return memoryview(data)
 
     def cut(wanted: tuple[Location, int, int]) -> memoryview:
@@ -122,9 +113,9 @@ def read_ranges(ranges: Sequence[tuple[Location, int, int]]) -> list[memoryview]
 def read_chunks(location: Location) -> Iterator[bytes]:
     """A file of any size, a piece at a time."""
     start = 0
-    while chunk := read_up_to(location, start, start + _CHUNK_BYTES):
+    while chunk := read_up_to(location, start, start + CHUNK_BYTES):
         yield chunk
-        if len(chunk) < _CHUNK_BYTES:
+        if len(chunk) < CHUNK_BYTES:
             return
         start += len(chunk)
 
@@ -142,9 +133,11 @@ def size(location: Location) -> int:
 
 
 def is_file(location: Location) -> bool:
-    """Whether a file is there. Unlike in fsspec, an outage or a refused key is not a "no"."""
+    """Whether a file is there. Unlike in fsspec, an outage or a wrong bucket is not a "no"."""
     try:
         size(location)
+    except MissingBucketError:
+        raise
     except FileNotFoundError:
         return False
     return True
@@ -154,6 +147,7 @@ def listing(folder: Location) -> dict[str, int | None]:
     """A folder's entries, sorted by name: each file's size, and ``None`` for each subfolder.
 
     A folder that is not there is empty, since object stores cannot tell the two apart.
+    A missing bucket is a ``FileNotFoundError``.
     """
     entries: dict[str, int | None] = {}
     try:
@@ -162,13 +156,35 @@ def listing(folder: Location) -> dict[str, int | None]:
                 for entry in found:
                     try:
                         entries[entry.name] = None if entry.is_dir() else entry.stat().st_size
-                    except FileNotFoundError:  # A broken link, or a file deleted just now.
-                        continue
+                    except OSError as error:  # A broken link, or a file deleted just now.
+                        if error.errno not in _NO_FILE:
+                            raise
         else:
-            entries = request(folder, _list_remote)
+            entries = s3.listing(folder) if folder.is_s3 else request(folder, _list_remote)
+    except MissingBucketError:
+        raise
     except (FileNotFoundError, NotADirectoryError):
         return {}
     return dict(sorted(entries.items()))
+
+
+def fetch_range(filesystem: Any, path: str, start: int, stop: int | None) -> bytes:
+    """One attempt at bytes ``start:stop``, to be made inside ``request``."""
+    try:
+        # Always with a range, without which s3fs asks for the size first.
+        data = bytes(filesystem.cat_file(path, start=start, end=stop))
+    except Exception as error:
+        if server_answer(error)[0] == 416:  # The file ends before `start`.
+            return b""
+        raise
+    # A plain web server may ignore the range, and send everything.
+    return data[start:stop] if stop is not None and len(data) > stop - start else data
+
+
+def check_range(data: bytes, location: Location, start: int, stop: int) -> None:
+    """Refuse a range that came back short, as one past the end of a file silently does."""
+    if len(data) != stop - start:
+        raise DataError(f"{location} is cut short: it ends before byte {stop}. Copy it again.")
 
 
 def _list_remote(filesystem: Any, path: str) -> dict[str, int | None]:

@@ -1,0 +1,51 @@
+"""Where s3fs, left to itself, is slow or not exact."""
+
+import secrets
+from typing import Any
+
+from torchdata_kit.storage.location import Location
+from torchdata_kit.storage.requests import request
+
+
+def listing(folder: Location) -> dict[str, int | None]:
+    """A folder's entries. When it finds none, ``ls`` goes on to list the whole parent folder."""
+    entries: dict[str, int | None] = {}
+    position: dict[str, str] = {}
+
+    def next_page(filesystem: Any, path: str) -> tuple[int, dict[str, Any]]:
+        bucket, key, _ = filesystem.split_path(path)
+        query = {"Bucket": bucket, "Prefix": f"{key}/" if key else "", "Delimiter": "/"}
+        page = filesystem.call_s3("list_objects_v2", **query, **position, **filesystem.req_kw)
+        return len(query["Prefix"]), page
+
+    while True:
+        start, page = request(folder, next_page)
+        for subfolder in page.get("CommonPrefixes", ()):
+            entries.setdefault(subfolder["Prefix"][start:-1], None)
+        for file in page.get("Contents", ()):
+            entries[file["Key"][start:]] = file["Size"]
+        if not page.get("IsTruncated"):
+            entries.pop("", None)  # The marker that a web console makes for a new folder.
+            return entries
+        position["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def create(location: Location, data: bytes) -> None:
+    """A conditional PUT. If its answer is lost, the retry finds a file: a tag tells whose."""
+    tag = secrets.token_hex(16)
+    attempts = 0
+
+    def put(filesystem: Any, path: str) -> None:
+        nonlocal attempts
+        attempts += 1
+        filesystem.pipe_file(path, data, mode="create", Metadata={"writer": tag})
+
+    try:
+        request(location, put)
+    except FileExistsError:
+        if attempts == 1 or tag not in request(location, _tags):
+            raise
+
+
+def _tags(filesystem: Any, path: str) -> list[str]:
+    return list(filesystem.metadata(path, refresh=True).values())
