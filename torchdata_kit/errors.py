@@ -1,4 +1,4 @@
-"""The library's two exceptions, and the checks of settings that raise them."""
+"""The library's exceptions, and the checks of settings that raise them."""
 
 import math
 from collections.abc import Collection
@@ -13,6 +13,15 @@ class DataError(ValueError):
 
 class ConfigError(ValueError):
     """A setting is wrong. The message says what to change."""
+
+
+class ExistsError(FileExistsError, ConfigError):
+    """A job's destination is taken. Users catch it as either of its bases."""
+
+
+def with_advice(fault: object) -> DataError:
+    """The error that a bad item raises."""
+    return DataError(f'{fault} To leave such items out, pass on_error="skip".')
 
 
 def require_int(name: str, value: object, minimum: int | None = None) -> int:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests import reference
 from torchdata_kit import CoarseFirstPattern, ConfigError, DataError, DelayPattern, UnrolledPattern
-from torchdata_kit.batching.arrays import is_tensor, like, to_numpy
+from torchdata_kit.tensors import is_tensor, like, to_numpy
 from torchdata_kit.codec.patterns import normalise_delays
 
 THREE_ROWS = [

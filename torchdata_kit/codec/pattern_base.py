@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from torchdata_kit.batching.arrays import holds, is_tensor, like, to_numpy
 from torchdata_kit.codec.placement import Lengths, Placement
 from torchdata_kit.errors import ConfigError, DataError, require_int
+from torchdata_kit.tensors import holds, is_tensor, like, to_numpy
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ class Pattern:
     _fill_end: tuple[int, ...]
 
     @overload
-    def apply(self, codes: "Tensor", lengths: "Integers | None" = None) -> "Tensor": ...  # type: ignore[overload-overlap]
+    def apply(self, codes: "Tensor", lengths: "Integers | None" = None) -> "Tensor": ...
     @overload
     def apply(self, codes: ArrayLike, lengths: "Integers | None" = None) -> NDArray[Any]: ...
     def apply(self, codes: Any, lengths: "Integers | None" = None) -> Any:
@@ -45,7 +45,7 @@ class Pattern:
         return self._placement.scatter(codes, self._fill, self._fill_end, each)
 
     @overload
-    def revert(self, seq: "Tensor", lengths: "Integers | None" = None) -> "Tensor": ...  # type: ignore[overload-overlap]
+    def revert(self, seq: "Tensor", lengths: "Integers | None" = None) -> "Tensor": ...
     @overload
     def revert(self, seq: ArrayLike, lengths: "Integers | None" = None) -> NDArray[Any]: ...
     def revert(self, seq: Any, lengths: "Integers | None" = None) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_kit.batching.arrays import is_tensor
 from torchdata_kit.codec.pattern_base import Integers, Pattern
 from torchdata_kit.codec.placement import Placement
 from torchdata_kit.errors import ConfigError, require_int
+from torchdata_kit.tensors import is_tensor
 
 
 @dataclass(frozen=True, init=False)

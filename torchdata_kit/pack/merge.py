@@ -1,0 +1,136 @@
+"""Join the packs of separate jobs, copying their shards as they are."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchdata_kit.errors import ConfigError, DataError
+from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
+from torchdata_kit.pack.destination import Destination
+from torchdata_kit.pack.format import POSITION, Header, ShardFile
+from torchdata_kit.pack.index import open_pack
+from torchdata_kit.pack.reader import Pack, pack_location
+from torchdata_kit.pack.report import PackReport, report_on
+from torchdata_kit.pack.rows import join_tables, repeated, rows_of_split, some_of
+from torchdata_kit.pack.shards import Stored
+from torchdata_kit.storage.location import Location, PathLike, StorageOptions
+from torchdata_kit.storage.publishing import publish
+from torchdata_kit.storage.reading import read_chunks
+
+
+def merge_packs(
+    sources: Iterable[PathLike | Pack],
+    dest: PathLike,
+    *,
+    overwrite: bool = False,
+    executor: Executor | None = None,
+    storage_options: StorageOptions = None,
+) -> PackReport:
+    """Write one pack with the items of all ``sources``, in their order.
+
+    Every shard is checked against its CRC as it is copied, and the sources are left as they are.
+    """
+    check_executor(executor)
+    if isinstance(sources, (str, os.PathLike, Pack)):
+        raise ConfigError("sources must be a list of packs, but is a single one.")
+    folders = [pack_location(source, storage_options) for source in sources]
+    if not folders:
+        raise ConfigError("sources is empty: there are no packs to merge.")
+    destination = Destination(Location.of(dest, storage_options), overwrite)
+    headers, indexes = zip(*map(open_pack, folders), strict=True)
+
+    stored = Stored()
+    for folder, header, index in zip(folders, headers, _renumbered(indexes), strict=True):
+        _check_alike(folder, header, folders[0], headers[0])
+        stored.extend(Stored(dict(header.fields), list(header.shards), [index]), folder)
+    _check_rows(folders, indexes)
+    index = join_tables(stored.tables)
+
+    copies = {
+        name: (folder, file)
+        for folder, header in zip(folders, headers, strict=True)
+        for name, file in header.files.items()
+    }
+    copy = partial(_copy, destination.folder)
+    results = run_tasks(copy, copies.values(), executor, [destination.folder, *folders])
+    kept = set()
+    with progress_bar("Merging", len(copies), "file") as bar, contextlib.closing(results):
+        for name, was_there in zip(copies, results, strict=True):
+            kept.update([name] * was_there)
+            bar.update()
+    merged = destination.commit(headers[0].kind, headers[0].metadata, stored, index)
+    kept_shards = sum(kept.issuperset(f.name for f in shard.values()) for shard in merged.shards)
+    return replace(report_on(destination.folder, merged, index), kept_shards=kept_shards)
+
+
+def _renumbered(indexes: Sequence[pa.Table]) -> Iterator[pa.Table]:
+    """Let each split's positions run on from one pack to the next, so that masks differ."""
+    counts: dict[str | None, int] = {}
+    for index in indexes:
+        positions = np.array(index[POSITION])
+        for split in pc.unique(index["split"]).to_pylist():
+            rows = rows_of_split(index["split"], split)
+            positions[rows] += counts.get(split, 0)
+            counts[split] = int(positions[rows].max()) + 1
+        yield index.set_column(index.column_names.index(POSITION), POSITION, pa.array(positions))
+
+
+def _check_alike(folder: Location, header: Header, first_folder: Location, first: Header) -> None:
+    ours, theirs = ({"kind": each.kind, **each.metadata} for each in (header, first))
+    for key in {**ours, **theirs}:
+        if ours.get(key) != theirs.get(key):
+            raise DataError(
+                f"{folder} and {first_folder} differ in their {key}: "
+                f"{_difference(ours.get(key), theirs.get(key))}. Pack them with the same {key}."
+            )
+
+
+def _difference(one: Any, other: Any) -> str:
+    if not isinstance(one, Mapping) or not isinstance(other, Mapping):
+        return f"{one!r:.200} against {other!r:.200}"
+    keys = [key for key in {**one, **other} if one.get(key) != other.get(key)]
+    shown = [f"{key!r} is {one.get(key)!r} against {other.get(key)!r}" for key in keys[:3]]
+    return "; ".join(shown + ["..."] * (len(keys) > 3))
+
+
+def _check_rows(folders: Sequence[Location], indexes: Sequence[pa.Table]) -> None:
+    # Inside one pack, rows that share a clip may share an id.
+    ids = [pc.unique(index["id"]) for index in indexes]
+    if shared := repeated(pa.chunked_array(ids)):
+        homes = [
+            str(f) for f, own in zip(folders, ids, strict=True) if own.index(shared[0]).as_py() >= 0
+        ]
+        raise DataError(
+            f"These ids are repeated: {some_of(shared)}. The first is in {' and '.join(homes)}."
+        )
+    unsplit = [index["split"].null_count > 0 for index in indexes]
+    if any(unsplit) and not all(unsplit):
+        raise DataError(
+            f"{folders[unsplit.index(False)]} has splits, but {folders[unsplit.index(True)]} has "
+            "none, so its items would be in no split. Pack both with a split column, or neither."
+        )
+
+
+def _copy(dest: Location, source: tuple[Location, ShardFile]) -> bool:
+    """Copy a shard file, unless it is already there. Returns whether it was."""
+    folder, file = source
+    if file.is_at(dest / file.name):
+        return True
+    with publish(dest / file.name) as copy:
+
+        def chunks() -> Iterator[bytes]:
+            for chunk in read_chunks(folder / file.name):
+                copy.write(chunk)
+                yield chunk
+
+        if not file.matches(chunks()):
+            raise DataError(f"{folder / file.name} fails its checksum. Copy or pack it again.")
+    return False

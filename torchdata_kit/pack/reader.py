@@ -1,0 +1,106 @@
+"""Open a pack of any kind."""
+
+import copy
+import operator
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from torchdata_kit.errors import DataError
+from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
+from torchdata_kit.pack.arrays import ArrayReader
+from torchdata_kit.pack.format import INDEX_NAME, File, Header
+from torchdata_kit.pack.index import item_columns, open_pack
+from torchdata_kit.pack.rows import some_of
+from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.location import Location, PathLike, StorageOptions
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Pack:
+    """A finished pack. ``pack[i]`` is a dict of item ``i``'s id, split, columns and arrays.
+
+    Opening checks the format version and every file's size. A remote pack's shards go through
+    ``cache``.
+    """
+
+    def __init__(
+        self,
+        source: PathLike,
+        *,
+        cache: Cache | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self._folder = Location.of(source, storage_options)
+        self._header, self._index = open_pack(self._folder)
+        self._columns = item_columns(self._header, self._index)
+        self._arrays = ArrayReader(self._folder, self._header, self._index, cache)
+
+    @property
+    def kind(self) -> str:
+        """``"codec"``, ``"mel"``, or ``"arrays"`` for a pack from ``PackWriter``."""
+        return self._header.kind
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the pack remembers of its making, such as its vocabulary or recipe."""
+        return copy.deepcopy(dict(self._header.metadata))
+
+    @cached_property
+    def index(self) -> "pd.DataFrame":
+        """One row per item, with its columns, its arrays' shapes, and where they are stored."""
+        return self._index.to_pandas()
+
+    def verify(self, *, executor: Executor | None = None) -> None:
+        """Read every file at its source, and raise a ``DataError`` if any fails its checksum."""
+        if damaged := damaged_files(self._folder, self._header, executor):
+            raise DataError(
+                f"{self._folder}: missing, or with a wrong checksum (CRC-32): {some_of(damaged)}. "
+                "Copy or pack it again."
+            )
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = range(len(self))[operator.index(index)]
+        item: dict[str, Any] = self._columns.slice(row, 1).to_pylist()[0]
+        fields = self._header.fields
+        arrays = self._arrays.read(np.array([row]), list(fields))
+        for (name, field), (array,) in zip(fields.items(), arrays, strict=True):
+            item[name] = np.array(array, field.dtype, order="C")
+        return item
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        arrays = ", ".join(self._header.fields)
+        return f"Pack({str(self._folder)!r}: {len(self):,} items with {arrays})"
+
+
+def damaged_files(folder: Location, header: Header, executor: Executor | None) -> list[str]:
+    """The names of a pack's files that are not as its header says."""
+    check_executor(executor)
+    files = {INDEX_NAME: header.index, **header.files}
+    damaged = []
+    with progress_bar("Verifying", len(files), "file") as bar:
+        verdicts = run_tasks(partial(_is_intact, folder), files.items(), executor, [folder])
+        for name, is_intact in zip(files, verdicts, strict=True):
+            damaged += [] if is_intact else [name]
+            bar.update()
+    return damaged
+
+
+def _is_intact(folder: Location, named: tuple[str, File]) -> bool:
+    return named[1].is_at(folder / named[0])
+
+
+def pack_location(source: "PathLike | Location | Pack", options: StorageOptions) -> Location:
+    """The location of a source, which may be given as an open ``Pack``."""
+    return source._folder if isinstance(source, Pack) else Location.of(source, options)

@@ -1,0 +1,59 @@
+"""What a pack job tells its caller."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchdata_kit.pack.format import Header
+from torchdata_kit.storage.location import Location
+
+
+@dataclass(frozen=True, repr=False)
+class PackReport:
+    """A finished pack.
+
+    ``kept_shards`` came from an earlier, interrupted run. ``skipped`` has the cause of each item
+    that was left out, and ``stale_frame_counts`` is how many a manifest had wrong.
+    """
+
+    dest: str
+    items: int
+    splits: dict[str, int]
+    shards: int
+    bytes: int
+    kept_shards: int = 0
+    skipped: tuple[str, ...] = ()
+    stale_frame_counts: int = 0
+
+    def __str__(self) -> str:
+        splits = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
+        lines = [
+            f"Packed {self.items:,} items{f' ({splits})' if splits else ''} into {self.dest}: "
+            f"{self.bytes / 1e6:,.1f} MB in {self.shards:,} shard{'s' * (self.shards != 1)}"
+        ]
+        if self.kept_shards:
+            lines.append(f"Shards kept from an earlier run: {self.kept_shards:,}")
+        if self.stale_frame_counts:
+            lines.append(
+                f"Frame counts that differed from the manifest: {self.stale_frame_counts:,}"
+            )
+        if self.skipped:
+            lines.append(f"Bad items skipped: {len(self.skipped):,}")
+            lines += [f"  {cause}" for cause in self.skipped[:10]]
+            lines += ["  ..."] * (len(self.skipped) > 10)
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def report_on(folder: Location, header: Header, index: pa.Table) -> PackReport:
+    """The report of a pack that has just been committed."""
+    counts = pc.value_counts(index["split"].drop_null()).to_pylist()
+    return PackReport(
+        dest=str(folder),
+        items=len(index),
+        splits={count["values"]: count["counts"] for count in counts},
+        shards=len(header.shards),
+        bytes=header.index.size + sum(file.size for file in header.files.values()),
+    )

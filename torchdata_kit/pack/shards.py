@@ -1,0 +1,175 @@
+"""Turn items' arrays into shard files."""
+
+import io
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.format import (
+    SHARD,
+    SHARD_BYTES,
+    Field,
+    File,
+    Shard,
+    ShardFile,
+    join_fields,
+    shape_columns,
+)
+from torchdata_kit.storage.location import Location
+from torchdata_kit.storage.publishing import write
+from torchdata_kit.storage.reading import MAX_ITEM_BYTES
+from torchdata_kit.tensors import to_numpy
+
+Arrays = dict[str, NDArray[Any]]
+
+ITEM_OVERHEAD_BYTES = 512
+"""What an item costs in memory while it waits for its shard, however small its arrays are."""
+
+_INTEGERS = [
+    (np.dtype(name), int(np.iinfo(name).min), int(np.iinfo(name).max))
+    for name in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64")
+]
+
+
+@dataclass
+class Stored:
+    """Shards that have been written, with one index row for each item in them, in order."""
+
+    fields: dict[str, Field] = field(default_factory=dict)
+    shards: list[Shard] = field(default_factory=list)
+    tables: list[pa.Table] = field(default_factory=list)
+
+    def extend(self, other: "Stored", where: object) -> None:
+        """Append the other's shards, and renumber them in its rows."""
+        if not other.shards:
+            return
+        self.fields = join_fields(self.fields, other.fields, where)
+        for table in other.tables:
+            numbers = table[SHARD].to_numpy() + len(self.shards)
+            place = table.column_names.index(SHARD)
+            self.tables.append(table.set_column(place, SHARD, pa.array(numbers)))
+        self.shards += other.shards
+
+
+class ShardWriter:
+    """Holds items until they fill a shard, then writes its files into a folder, or a dict."""
+
+    def __init__(
+        self, folder: Location | dict[str, NDArray[Any]], shard_bytes: int | None = None
+    ) -> None:
+        self._folder = folder
+        self._shard_bytes = shard_bytes or SHARD_BYTES
+        self._stored = Stored()
+        self._waiting: dict[str, list[tuple[NDArray[Any], float, float]]] = {}
+        self._waiting_bytes = 0
+
+    def add(self, arrays: Mapping[str, Any], where: object) -> None:
+        """Take a copy of one item's arrays, or refuse them all. ``where`` names the item."""
+        checked = checked_arrays(arrays, where)
+        fields = {name: _field_of(array) for name, array in checked.items()}
+        joined = join_fields(self._stored.fields, fields, where)
+        narrowed = {name: _narrowed(array, name, where) for name, array in checked.items()}
+        self._stored.fields = joined
+        for name, entry in narrowed.items():
+            self._waiting.setdefault(name, []).append(entry)
+            self._waiting_bytes += entry[0].nbytes + ITEM_OVERHEAD_BYTES
+        if self._waiting_bytes >= self._shard_bytes:
+            self._flush()
+
+    def finish(self) -> Stored:
+        """Write the last shard."""
+        if self._waiting:
+            self._flush()
+        return self._stored
+
+    def _flush(self) -> None:
+        shard, columns = {}, {}
+        for name, entries in self._waiting.items():
+            arrays, lows, highs = zip(*entries, strict=True)
+            stored = self._stored.fields[name]
+            if stored.order == "F":
+                dtype, wide = narrowest_integer(int(min(lows)), int(max(highs))), "int64"
+            else:
+                dtype, wide = np.result_type(*{array.dtype for array in arrays}), "float64"
+            flat = [array.ravel("K") for array in arrays]
+            values = np.concatenate(flat, dtype=dtype.newbyteorder("<"), casting="unsafe")
+            shard[name] = self._write(values)
+
+            stops = np.cumsum([array.size for array in arrays])
+            offsets = np.concatenate([[0], stops[:-1]])
+            pieces = (values[a:b].data for a, b in zip(offsets, stops, strict=True))
+            columns[f"{name}.offset"] = offsets
+            columns[f"{name}.crc32"] = np.fromiter(map(zlib.crc32, pieces), np.uint32)
+            columns[f"{name}.min"] = np.array(lows, wide)
+            columns[f"{name}.max"] = np.array(highs, wide)
+            shapes = np.array([array.shape for array in arrays], np.int64)
+            columns.update(zip(shape_columns(name, stored), shapes.T, strict=True))
+        numbers = np.full(len(offsets), len(self._stored.shards))
+        self._stored.tables.append(pa.table({SHARD: numbers, **columns}))
+        self._stored.shards.append(shard)
+        self._waiting, self._waiting_bytes = {}, 0
+
+    def _write(self, values: NDArray[Any]) -> ShardFile:
+        header = io.BytesIO()
+        description = {"descr": values.dtype.str, "fortran_order": False, "shape": values.shape}
+        np.lib.format.write_array_header_1_0(header, description)  # type: ignore[no-untyped-call,unused-ignore]
+        pieces = (header.getvalue(), values.view(np.uint8).data)
+        content = File.of(*pieces)
+        file = ShardFile(content.size, content.crc32, content.digest, values.dtype.name)
+        if isinstance(self._folder, dict):
+            self._folder[file.name] = values
+        elif not file.is_at(self._folder / file.name):
+            write(self._folder / file.name, *pieces)
+        return file
+
+
+def checked_arrays(arrays: Mapping[str, Any], where: object) -> Arrays:
+    """An item's arrays, tensors or nested lists as arrays that a pack can hold, sorted by name."""
+    if not isinstance(arrays, Mapping) or not arrays:
+        raise DataError(f'{where}: arrays must be a dict such as {{"codes": codes}}.')
+    checked = {}
+    for name in sorted(arrays, key=str):
+        try:
+            array = checked[name] = to_numpy(arrays[name])
+        except ValueError:
+            raise DataError(f"{where}: the rows of {name!r} differ in length.") from None
+        if not isinstance(name, str) or not name:
+            raise DataError(f"{where}: an array's name must be a string, but is {name!r}.")
+        if array.dtype.kind not in "biuf" or array.itemsize > 8 or array.ndim == 0:
+            raise DataError(
+                f"{where}: {name!r} is not an array of real numbers with a time axis "
+                f"({array.dtype}, shape {list(array.shape)}). Store it as a column."
+            )
+    if (size := sum(array.nbytes for array in checked.values())) > MAX_ITEM_BYTES:
+        raise DataError(f"{where} has {size:,} bytes, over the limit of 1 GiB for one item.")
+    return checked
+
+
+def narrowest_integer(low: int, high: int) -> np.dtype[Any]:
+    """The smallest dtype that holds ``low..high``."""
+    for dtype, least, most in _INTEGERS:
+        if least <= low and high <= most:
+            return dtype
+    raise OverflowError(f"{low}..{high} does not fit in 64 bits")
+
+
+def _field_of(array: NDArray[Any]) -> Field:
+    # Integers are tokens, which are cut along time: so time is their slowest axis.
+    return Field(array.dtype.name, array.ndim, "C" if array.dtype.kind == "f" else "F")
+
+
+def _narrowed(array: NDArray[Any], name: str, where: object) -> tuple[NDArray[Any], float, float]:
+    """A copy in its stored order, with its least and greatest value."""
+    low, high = (array.min().item(), array.max().item()) if array.size else (0, 0)
+    if array.dtype.kind == "f":
+        return np.array(array, order="C"), low, high
+    try:
+        return array.astype(narrowest_integer(low, high), order="F"), low, high
+    except OverflowError:
+        raise DataError(f"{where}: {name!r} holds {high}, which int64 cannot.") from None
