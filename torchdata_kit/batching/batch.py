@@ -1,0 +1,124 @@
+"""A batch that was built in one pass, and the collate that hands it on."""
+
+from abc import ABC, abstractmethod
+from collections import UserList
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from torchdata_kit.batching.columns import collate_columns
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.shards import narrowest_integer
+
+Item = dict[str, Any]
+
+# Up to this size, copying an array through the pipe beats setting up shared memory for it.
+_PIPE_BYTES = 1 << 20
+
+
+class BuiltBatch(UserList[Item]):
+    """What ``__getitems__`` returns: a list of items that are made only if someone looks.
+
+    Whoever looks may also change them, so from then on ``collate`` joins the items afresh.
+    """
+
+    _tensors: dict[str, Any]
+    _collate: "BatchCollate"
+    _size: int
+    _items: Callable[[], list[Item]]
+
+    @classmethod
+    def of(
+        cls,
+        tensors: dict[str, Any],
+        collate: "BatchCollate",
+        size: int,
+        items: Callable[[], list[Item]],
+    ) -> "BuiltBatch":
+        batch = cls.__new__(cls)
+        batch._tensors, batch._collate, batch._size, batch._items = tensors, collate, size, items
+        return batch
+
+    @cached_property
+    def data(self) -> list[Item]:  # type: ignore[override]
+        return self._items()
+
+    def tensors_for(self, collate: "BatchCollate") -> dict[str, Any] | None:
+        """The finished batch, if it is what this collate would make of the items."""
+        if "data" in vars(self) or not (collate is self._collate or collate == self._collate):
+            return None
+        return dict(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self.data) if "data" in vars(self) else self._size
+
+    def __copy__(self) -> "BuiltBatch":
+        return BuiltBatch(self.data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.data,)
+
+
+class BatchCollate(ABC):
+    """A dataset's ``collate``. A subclass is a small frozen dataclass of settings."""
+
+    def __call__(self, items: Iterable[Item]) -> dict[str, Any]:
+        batch = items.tensors_for(self) if type(items) is BuiltBatch else None
+        if batch is None:
+            listed = list(items)
+            if not listed:
+                raise DataError("A batch needs at least one item.")
+            batch = self._join(listed)
+            batch.update(collate_columns(listed, self._other_keys(listed)))
+        return batch if get_worker_info() is None else _Parcel(batch)
+
+    @property
+    @abstractmethod
+    def _keys(self) -> Sequence[str]:
+        """The item keys that ``_join`` deals with."""
+
+    @abstractmethod
+    def _join(self, items: list[Item]) -> dict[str, Any]:
+        """The batch of a plain list of items, from those keys."""
+
+    def _other_keys(self, items: list[Item]) -> list[str]:
+        for number, item in enumerate(items):
+            if item.keys() != items[0].keys():
+                raise DataError(
+                    f"Item {number} of the batch has the keys {list(item)}, "
+                    f"but item 0 has {list(items[0])}."
+                )
+        return [key for key in items[0] if key not in self._keys]
+
+
+class _Parcel(dict[str, Any]):
+    """A batch that leaves its worker as narrow NumPy arrays, and arrives as a dict of tensors.
+
+    A tensor crosses the worker queue through shared memory, which costs about 1 ms to set up.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        values, dtypes = dict(self), {}
+        for key, value in self.items():
+            if type(value) is not torch.Tensor or not value.is_cpu or not value.numel():
+                continue
+            if value.dtype == torch.int64:
+                array = value.numpy()
+                array = array.astype(narrowest_integer(int(array.min()), int(array.max())))
+            elif value.dtype in (torch.float32, torch.float64, torch.bool):
+                array = value.detach().numpy()
+            else:
+                continue
+            if array.nbytes <= _PIPE_BYTES:
+                values[key], dtypes[key] = array, value.detach().numpy().dtype.str
+        return _unpack, (values, dtypes)
+
+
+def _unpack(values: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        key: torch.from_numpy(value.astype(dtypes[key])) if key in dtypes else value
+        for key, value in values.items()
+    }

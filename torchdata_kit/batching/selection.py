@@ -1,0 +1,103 @@
+"""Which rows of which sources a dataset's items are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from torchdata_kit.batching.keys import Keys, item_keys
+from torchdata_kit.batching.source import Reading, Rows, Source
+from torchdata_kit.errors import ConfigError, DataError
+from torchdata_kit.pack.rows import join_tables
+from torchdata_kit.tensors import to_numpy
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Item ``i`` is row ``rows[i]`` of ``sources[groups[i]]``."""
+
+    sources: tuple[Source, ...]
+    groups: NDArray[np.int64]
+    rows: Rows
+    keys: Keys
+
+    @staticmethod
+    def of(sources: Sequence[Source], seed: int) -> "Selection":
+        """Every row that passed its source's filters."""
+        for source in sources:
+            if not len(source.rows):
+                counts = "; ".join(f"{count:,} {why}" for why, count in source.removed.items())
+                why = f"the filters removed them all ({counts})" if counts else "it is empty"
+                raise DataError(f"{source.name} has no items in this split: {why}.")
+        groups = np.repeat(np.arange(len(sources)), [len(source.rows) for source in sources])
+        rows = np.concatenate([source.rows for source in sources], dtype=np.int64)
+        positions = np.concatenate([source.positions[source.rows] for source in sources])
+        return Selection(tuple(sources), groups, rows, item_keys(seed, positions))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, items: Rows) -> "Selection":
+        return Selection(self.sources, self.groups[items], self.rows[items], self.keys[items])
+
+    def gather(self, measure: Callable[[Any, Rows], NDArray[Any]]) -> NDArray[Any]:
+        """One number per item, from ``measure(source, rows)``. Integers come as int64."""
+        parts = [(places, measure(source, rows)) for source, places, rows in self._by_source()]
+        values = np.empty(len(self), np.result_type(np.int64, *(part for _, part in parts)))
+        for places, part in parts:
+            values[places] = part
+        return values
+
+    def table(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """One row per item."""
+        tables, order = [], []
+        for source, places, rows in self._by_source():
+            tables.append((source.table.select(columns) if columns else source.table).take(rows))
+            order.append(places)
+        joined = join_tables(tables)
+        return joined if len(tables) == 1 else joined.take(np.argsort(np.concatenate(order)))
+
+    def read(
+        self, items: Rows, reader: Callable[[Source, Rows], Sequence[Reading]]
+    ) -> list[Reading]:
+        """``reader(source, rows)`` for these items, in their order."""
+        if len(self.sources) == 1:
+            return list(reader(self.sources[0], self.rows[items]))
+        readings: list[Reading] = [None] * len(items)
+        for source, places, rows in self.take(items)._by_source():
+            for place, reading in zip(places.tolist(), reader(source, rows), strict=True):
+                readings[place] = reading
+        return readings
+
+    def describe(self, item: int) -> str:
+        """An item's source and id, for a message."""
+        source = self.sources[self.groups[item]]
+        return f"{source.name}, item {source.table['id'][int(self.rows[item])].as_py()!r}"
+
+    def _by_source(self) -> Iterator[tuple[Source, Rows, Rows]]:
+        """Each source that has items, with their places here and their rows there."""
+        for group in np.flatnonzero(np.bincount(self.groups)).tolist():
+            places = np.flatnonzero(self.groups == group)
+            yield self.sources[group], places, self.rows[places]
+
+
+def chosen_items(mask_or_indices: Any, size: int) -> Rows:
+    """The argument of ``select`` as indices."""
+    if str(getattr(mask_or_indices, "dtype", "")) in ("boolean", "bool[pyarrow]"):
+        mask_or_indices = mask_or_indices.fillna(False).astype(bool)  # As pandas reads a gap.
+    chosen = to_numpy(mask_or_indices)
+    if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
+        raise ConfigError("select takes one boolean for each item, or a list of indices.")
+    if chosen.dtype.kind == "b":
+        if len(chosen) != size:
+            raise ConfigError(f"The mask has {len(chosen):,} values, for {size:,} items.")
+        chosen = np.flatnonzero(chosen)
+    if not chosen.size:
+        raise DataError(f"The selection keeps none of the {size:,} items.")
+    if chosen.min() < -size or chosen.max() >= size:
+        worst = chosen.max() if chosen.max() >= size else chosen.min()
+        raise ConfigError(f"The index {worst} is out of range for {size:,} items.")
+    return chosen.astype(np.int64)

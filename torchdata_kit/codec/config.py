@@ -1,0 +1,249 @@
+"""The settings of the codec dataset, and the parts of them that each stage sees."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from typing import Any
+
+from torchdata_kit.codec.layout import Layout
+from torchdata_kit.codec.limits import Limits
+from torchdata_kit.codec.patterns import normalise_delays
+from torchdata_kit.codec.spans import SpanRule
+from torchdata_kit.errors import ConfigError, require_choice, require_int, require_number
+
+_SPECIALS = ("empty_token", "eog", "audio_pad_token", "eos", "sos")
+_MINIMA = {
+    **dict.fromkeys(("n_codebooks", "audio_vocab_size", "text_vocab_size"), 1),
+    **dict.fromkeys(("n_special", "text_min_length", "text_max_length"), 0),
+    **dict.fromkeys(("max_n_spans", "mask_len_min", "mask_len_max", "min_gap"), 0),
+}
+_SWITCHES = (
+    *("special_first", "drop_long", "tts_enhanced", "cfg_enhanced"),
+    *("shuffle_mask_embedding", "pad_x", "dynamic_batching"),
+)
+_DERIVE: Any = None
+
+
+class _Derived:
+    """Marks a value that nobody chose, so that ``dataclasses.replace`` derives it again."""
+
+    field: str
+
+
+class _DerivedId(_Derived, int):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+
+class _DerivedDelays(_Derived, tuple[int, ...]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodecConfig:
+    """How codec items are filtered, masked and laid out. The defaults are SSR-Speech's.
+
+    An id or ``delays`` left at ``None`` is derived from the other fields, and follows them through
+    ``dataclasses.replace``. docs/codec.md describes each field.
+    """
+
+    n_codebooks: int = 4
+    audio_vocab_size: int = 2048
+    encodec_sr: float = 50
+    n_special: int = 5
+    special_first: bool = False
+    empty_token: int = _DERIVE
+    eog: int = _DERIVE
+    audio_pad_token: int = _DERIVE
+    eos: int = _DERIVE
+    sos: int = _DERIVE
+    mts: int = _DERIVE
+
+    audio_min_length: float = 1.0
+    audio_max_length: float = 15.0
+    drop_long: bool = True
+    text_min_length: int = 5
+    text_max_length: int = 400
+    text_vocab_size: int = 100
+    text_pad_token: int = _DERIVE
+
+    max_n_spans: int = 3
+    mask_len_min: int = 1
+    mask_len_max: int = 600
+    max_mask_portion: float = 0.9
+    min_gap: int = 5
+    mask_sample_dist: str = "uniform"
+    tts_enhanced: bool = True
+    cfg_enhanced: bool = False
+    shuffle_mask_embedding: bool = False
+
+    pad_x: bool = False
+    dynamic_batching: bool = True
+    delays: Sequence[int] = _DERIVE
+    layout: str = "ssr"
+
+    def __post_init__(self) -> None:
+        values = vars(self)
+        for name, minimum in _MINIMA.items():
+            values[name] = require_int(name, values[name], minimum)
+        for name in _SWITCHES:
+            if values[name] not in (False, True):
+                raise ConfigError(f"{name} must be True or False, but is {values[name]!r}.")
+            values[name] = bool(values[name])
+
+        first_special = 0 if self.special_first else self.audio_vocab_size
+        ids = {name: first_special + offset for offset, name in enumerate(_SPECIALS)}
+        ids.update(mts=self.audio_vocab_size + self.n_special, text_pad_token=self.text_vocab_size)
+        for name, default in ids.items():
+            if self._is_derived(name):
+                self._derive(name, _DerivedId(default))
+            else:
+                values[name] = require_int(name, values[name], 0)
+        if self._is_derived("delays"):
+            self._derive("delays", _DerivedDelays(range(self.n_codebooks)))
+        else:
+            values["delays"] = normalise_delays(self.delays)
+        self._check_ranges()
+        self._check_ids()
+
+    @classmethod
+    def from_args(cls, args: Any) -> "CodecConfig":
+        """From an ``argparse.Namespace`` or a mapping. Unknown fields are ignored."""
+        names = [field.name for field in fields(cls)]
+        if isinstance(args, Mapping):
+            return cls(**{name: args[name] for name in names if name in args})
+        return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+
+    @property
+    def vocab_size(self) -> int:
+        """The embedding size that ``y`` needs."""
+        return layout_of(self).vocab_size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        chosen = {name: value for name, value in vars(self).items() if not self._is_derived(name)}
+        return self.from_args, (chosen,)
+
+    def _is_derived(self, name: str) -> bool:
+        value = getattr(self, name)
+        return value is None or getattr(value, "field", None) == name
+
+    def _derive(self, name: str, value: _Derived) -> None:
+        value.field = name
+        vars(self)[name] = value
+
+    def _check_ranges(self) -> None:
+        require_choice("layout", self.layout, ("ssr", "raw"))
+        require_number("max_mask_portion", self.max_mask_portion, 0, 1)
+        if not 0 < require_number("encodec_sr", self.encodec_sr) < math.inf:
+            raise ConfigError(f"encodec_sr is frames a second, and cannot be {self.encodec_sr}.")
+        _poisson_rate(self.mask_sample_dist)
+        bounds = [("mask_len_min", "mask_len_max")]
+        for low, high in (
+            ("audio_min_length", "audio_max_length"),
+            ("text_min_length", "text_max_length"),
+        ):
+            require_number(low, getattr(self, low))
+            require_number(high, getattr(self, high))
+            bounds += [(low, high)] * self.drop_long
+        for low, high in bounds:
+            if getattr(self, low) > getattr(self, high):
+                raise ConfigError(
+                    f"{low}={getattr(self, low)} is above {high}={getattr(self, high)}."
+                )
+        if len(self.delays) != self.n_codebooks:
+            raise ConfigError(
+                f"There are {len(self.delays)} delays for {self.n_codebooks} codebooks. "
+                "Give one for each."
+            )
+        if self.pad_x and not self.drop_long:
+            raise ConfigError("pad_x needs drop_long, or a text could outgrow text_max_length.")
+
+    def _check_ids(self) -> None:
+        first_code = self.n_special if self.special_first else 0
+        taken = [
+            ("the codes", first_code, first_code + self.audio_vocab_size),
+            *((name, getattr(self, name), getattr(self, name) + 1) for name in _SPECIALS),
+            ("the mask tokens (mts)", self.mts, self.mts + self.max_n_spans),
+        ]
+        for number, (name, start, stop) in enumerate(taken):
+            for other, other_start, other_stop in taken[:number]:
+                if (shared := max(start, other_start)) < min(stop, other_stop):
+                    raise ConfigError(
+                        f"The id {shared} is claimed by both {name} and {other}. Leave the special "
+                        "ids unset, with n_special at least 5, to have them derived."
+                    )
+        if self.cfg_enhanced and self.text_pad_token == self.text_vocab_size - 1:
+            raise ConfigError(f"cfg_enhanced reserves text_pad_token={self.text_pad_token}.")
+
+
+@lru_cache
+def layout_of(config: CodecConfig) -> Layout:
+    """The part of a config that places tokens."""
+    is_raw = config.layout == "raw"
+    return Layout(
+        delays=(0,) * config.n_codebooks if is_raw else tuple(config.delays),
+        fill=int(config.empty_token),
+        eog=int(config.eog),
+        pad=int(config.audio_pad_token),
+        eos=int(config.eos),
+        sos=int(config.sos),
+        first_mask=int(config.mts),
+        max_spans=0 if is_raw else config.max_n_spans,
+        first_code=config.n_special if config.special_first else 0,
+        n_codes=config.audio_vocab_size,
+        is_raw=is_raw,
+    )
+
+
+def span_rule_of(config: CodecConfig) -> SpanRule:
+    """The part of a config that draws spans."""
+    return SpanRule(
+        max_spans=layout_of(config).max_spans,
+        poisson_rate=_poisson_rate(config.mask_sample_dist),
+        min_length=config.mask_len_min,
+        max_length=config.mask_len_max,
+        max_portion=float(config.max_mask_portion),
+        min_gap=config.min_gap,
+        reaches_end=config.tts_enhanced,
+    )
+
+
+def limits_of(config: CodecConfig) -> Limits:
+    """The part of a config that filters and refuses items."""
+    # Rounded, since 50 * 1.1 is a little over 55 as a float, and the bounds are inclusive.
+    least, most = (
+        round(config.encodec_sr * seconds, 6)
+        for seconds in (config.audio_min_length, config.audio_max_length)
+    )
+    return Limits(
+        n_codebooks=config.n_codebooks,
+        n_codes=config.audio_vocab_size,
+        text_vocab_size=config.text_vocab_size,
+        reserves_last_text_id=config.cfg_enhanced,
+        min_frames=least,
+        max_frames=most if config.drop_long else math.inf,
+        min_text=config.text_min_length,
+        max_text=config.text_max_length if config.drop_long else math.inf,
+    )
+
+
+def checked_config(config: object) -> CodecConfig:
+    if not isinstance(config, CodecConfig):
+        raise ConfigError(
+            f"config must be a CodecConfig, but is a {type(config).__name__}. "
+            "CodecConfig.from_args reads a namespace or a mapping."
+        )
+    return config
+
+
+def _poisson_rate(distribution: object) -> float | None:
+    if distribution == "uniform":
+        return None
+    if match := re.fullmatch(r"(?i)poisson(\d+\.?\d*|\.\d+)", str(distribution)):
+        return float(match[1])
+    raise ConfigError(
+        f'mask_sample_dist must be "uniform", or such as "poisson1", but is {distribution!r}.'
+    )

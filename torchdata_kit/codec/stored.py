@@ -1,0 +1,18 @@
+"""What makes a pack a codec pack."""
+
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.format import Header
+
+BLANK_TEXT = "pack.blank_text"
+"""Marks an item whose symbols were all dropped. Unlike one without text, it can be too short."""
+
+
+def check_is_codec(header: Header, where: object) -> None:
+    """Refuse a pack that has no integer ``codes`` ``[K, T]``, or whose ``text`` is no ids."""
+    forms = {name: (field.ndim, field.order) for name, field in header.fields.items()}
+    if forms.get("codes") != (2, "F") or forms.get("text", (1, "F")) != (1, "F"):
+        held = ", ".join(f"{n} ({f.dtype}, {f.ndim} axes)" for n, f in header.fields.items())
+        raise DataError(
+            f"{where} is not a codec pack, which has the integer arrays codes [K, T] and, "
+            f"optionally, text [N]. It holds {held}."
+        )

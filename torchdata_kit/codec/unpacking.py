@@ -1,0 +1,135 @@
+"""Write a codec pack back as a text corpus."""
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchdata_kit.codec.corpus import VOCAB_NAME
+from torchdata_kit.codec.stored import BLANK_TEXT, check_is_codec
+from torchdata_kit.errors import DataError, ExistsError
+from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
+from torchdata_kit.pack.arrays import ArrayReader
+from torchdata_kit.pack.format import Header
+from torchdata_kit.pack.index import open_pack
+from torchdata_kit.pack.reader import Pack, pack_location
+from torchdata_kit.pack.rows import rows_of_split
+from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.location import Location, PathLike, StorageOptions, is_plain_name
+from torchdata_kit.storage.publishing import write
+from torchdata_kit.storage.reading import listing
+from torchdata_kit.storage.requests import concurrently
+
+_TASK_ITEMS = 512
+
+
+@dataclass(frozen=True)
+class UnpackReport:
+    dest: str
+    items: int
+
+    def __str__(self) -> str:
+        return f"Wrote {self.items:,} items as a text corpus at {self.dest}"
+
+
+def unpack_codec(
+    pack: PathLike | Pack,
+    dest: PathLike,
+    *,
+    overwrite: bool = False,
+    executor: Executor | None = None,
+    storage_options: StorageOptions = None,
+) -> UnpackReport:
+    """Write a pack's codes, texts and splits in the layout that ``TextCorpus`` reads.
+
+    The manifests come last. Columns and further arrays have no place in that layout.
+    """
+    check_executor(executor)
+    source, root = pack_location(pack, storage_options), Location.of(dest, storage_options)
+    header, index = open_pack(source)
+    check_is_codec(header, source)
+    if listing(root / "manifest") and not overwrite:
+        raise ExistsError(f"{root} already holds a corpus. To write over it, use overwrite=True.")
+    splits = pc.unique(index["split"]).to_pylist()
+    for name in [*splits, *index["id"].to_pylist()]:
+        if not name or not is_plain_name(name) or name != name.strip() or not name.isprintable():
+            raise DataError(f"{source}: the id or split {name!r} cannot be the name of a file.")
+    symbols = _symbols(header, index, source)
+
+    codebooks = pc.max(index["codes.dim0"]).as_py()
+    task = _WriteClips(root, f"encodec_16khz_{codebooks}codebooks", symbols)
+    outcomes = run_tasks(task, _parts(source, header, index), executor, [source, root])
+    with progress_bar("Unpacking", len(index)) as bar, contextlib.closing(outcomes):
+        for count in outcomes:
+            bar.update(count)
+    if symbols:
+        write(root / VOCAB_NAME, _lines(f"{id} {symbol}" for id, symbol in symbols.items()))
+    for split in splits:
+        rows = index.select(["id", "codes.length"]).take(rows_of_split(index["split"], split))
+        lines = (
+            f"0\t{id}\t{frames}" for id, frames in zip(*rows.to_pydict().values(), strict=True)
+        )
+        write(root / "manifest" / f"{split}.txt", _lines(lines))
+    return UnpackReport(str(root), len(index))
+
+
+def _symbols(header: Header, index: pa.Table, source: Location) -> dict[int, str]:
+    """Each id's symbol, which is the id itself if the pack has no vocabulary."""
+    if "text" not in header.fields:
+        return {}
+    has_text = index["text.length"].to_numpy() > 0
+    if BLANK_TEXT in index.column_names:
+        has_text |= index[BLANK_TEXT].fill_null(False).to_numpy()
+    if not has_text.any():
+        return {}
+    if not has_text.all():
+        id = index["id"][int(has_text.argmin())].as_py()
+        raise DataError(f"{source}: {id!r} has no text. In a corpus, all items have one, or none.")
+    numbers = {str(id): id for id in range(pc.max(index["text.max"]).as_py() + 1)}
+    vocab = header.metadata.get("vocab") or numbers
+    for symbol in vocab:
+        if not symbol or set(symbol) & set(" \t\r\n\0\ufeff"):
+            raise DataError(f"{source}: vocab.txt cannot hold the blank symbol {symbol!r}.")
+    return {id: symbol for symbol, id in vocab.items()}
+
+
+def _parts(
+    source: Location, header: Header, index: pa.Table
+) -> Iterator[tuple[list[str], ArrayReader]]:
+    for first in range(0, len(index), _TASK_ITEMS):
+        part = index.slice(first, _TASK_ITEMS)
+        # Neighbouring items share a request, so a cache would only add a second copy.
+        yield part["id"].to_pylist(), ArrayReader(source, header, part, Cache(limit=0))
+
+
+@dataclass(frozen=True)
+class _WriteClips:
+    root: Location
+    codes_name: str
+    symbols: dict[int, str]
+
+    def __call__(self, part: tuple[list[str], ArrayReader]) -> int:
+        ids, reader = part
+        arrays = reader.read(np.arange(len(ids)), ["codes", "text"] if self.symbols else ["codes"])
+        concurrently(self._write, list(zip(ids, *arrays, strict=True)))
+        return len(ids)
+
+    def _write(self, clip: tuple[Any, ...]) -> None:
+        id, codes, *texts = clip
+        rows = (" ".join(map(str, row)) for row in codes.tolist())
+        write(self.root / self.codes_name / f"{id}.txt", _lines(rows))
+        for text in texts:
+            try:
+                line = " ".join(self.symbols[each] for each in text.tolist()) or "<SIL>"
+            except KeyError as error:
+                raise DataError(f"Item {id!r}: the text id {error} has no symbol.") from None
+            write(self.root / "phonemes" / f"{id}.txt", _lines([line]))
+
+
+def _lines(lines: Any) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
