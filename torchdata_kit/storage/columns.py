@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -14,6 +15,7 @@ from torchdata_kit.errors import DataError
 TEXT = pa.large_string()
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|nan)$"
+_ABSENT = ("na", "n/a", "#n/a", "none", "null")
 _INTEGER = r"^-?\d+$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 # Written like a number, but a number would not give it back: 0100, +44, or too many digits.
@@ -58,20 +60,41 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.fill_null("") if column.null_count else column
 
 
+def trimmed(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Text without white space at its ends. Most text has none, and is not copied."""
+
+    def trim(texts: pa.Array) -> pa.Array:
+        _, offsets, data = texts.buffers()
+        if len(texts) == 0 or data is None or data.size == 0:
+            return texts
+        ends = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+        edges = np.frombuffer(data, np.uint8).take(np.concatenate([ends, ends - 1]), mode="clip")
+        return pc.utf8_trim_whitespace(texts) if may_be_space(edges).any() else texts
+
+    return pa.chunked_array(list(map(trim, column.chunks)), TEXT)
+
+
+def may_be_space(utf8: npt.NDArray[np.uint8]) -> npt.NDArray[np.bool_]:
+    """Which bytes are white space, control characters, or not ASCII."""
+    return utf8.view(np.int8) <= ord(" ")
+
+
 def as_numbers(
     column: pa.ChunkedArray, decimal_comma: bool, place: Callable[[int], str]
 ) -> pa.ChunkedArray:
-    """A column as float64, with null for an empty field. ``place(row)`` locates a bad value.
+    """A column as float64, with null for an empty field or NA. ``place(row)`` locates a bad value.
 
     A comma is the decimal mark where ``decimal_comma`` says so, or where it cannot be a
     thousands separator.
     """
     if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
         return column.cast(pa.float64(), safe=False)
-    written = text = _null_if_empty(pc.utf8_trim_whitespace(as_text(column)))
+    written = text = _null_if_empty(trimmed(as_text(column)))
     try:
         return text.cast(pa.float64())
     except pa.ArrowInvalid:
+        is_absent = pc.is_in(pc.utf8_lower(text), pa.array(_ABSENT, TEXT))
+        written = text = pc.if_else(is_absent, pa.scalar(None, TEXT), text)
         has_comma = pc.match_substring(text, ",")
 
     def refuse(where: pa.ChunkedArray, cause: str) -> None:
@@ -105,7 +128,8 @@ def as_written(column: pa.ChunkedArray, decimal_comma: bool) -> pa.ChunkedArray:
         numbers = as_numbers(column, decimal_comma, str)
     except DataError:
         return column
-    return numbers if pc.any(pc.is_finite(numbers)).as_py() else column
+    is_lossless = numbers.null_count == values.null_count
+    return numbers if is_lossless and pc.any(pc.is_finite(numbers)).as_py() else column
 
 
 def concatenate(tables: Sequence[pa.Table]) -> pa.Table:

@@ -4,6 +4,7 @@ Arrow parses every row. It trusts every quote, though, so a line that is not pla
 is first read here, with care, and written again in strict CSV.
 """
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -16,7 +17,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from torchdata_kit.errors import DataError
-from torchdata_kit.storage.columns import bare_name
+from torchdata_kit.storage.columns import bare_name, trimmed
 from torchdata_kit.storage.lines import Indices, Lines
 from torchdata_kit.storage.text import MAX_ROW_BYTES
 
@@ -70,18 +71,18 @@ def split(lines: Lines, layout: Layout) -> tuple[list[pa.ChunkedArray], Indices]
     """Each column as trimmed strings, and the line that each row starts on."""
     if len(layout.names) > MAX_COLUMNS:
         raise DataError(f"{lines.where} has more than the limit of {MAX_COLUMNS:,} columns.")
-    start = int(lines.starts[layout.first_line])
     table, homes = None, np.arange(layout.first_line, len(lines))
-    if not layout.quoted or lines.data.find(b'"', start) < 0:
-        try:
-            table = _parse(memoryview(lines.data)[start:], layout, lines.block_size())
-        except pa.ArrowInvalid:
-            table = None
+    with_quotes = lines.holding(b'"') if layout.quoted else homes[:0]
+    if lines.matching(_row_pattern(layout), with_quotes[with_quotes >= layout.first_line]).all():
+        with contextlib.suppress(pa.ArrowInvalid):
+            body = memoryview(lines.data)[lines.starts[layout.first_line] :]
+            table = _parse(body, layout, lines.block_size(), many_lines=False)
     if table is None or len(table) != len(homes):
         data, homes, longest = _strict_rows(lines, layout)
-        table = _parse(memoryview(data), layout, max(lines.block_size(), 2 * longest))
+        block_size = max(lines.block_size(), 2 * longest)
+        table = _parse(memoryview(data), layout, block_size, many_lines=True)
 
-    columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
+    columns = list(map(trimmed, table.columns))
     is_empty, is_header = np.ones(len(homes), bool), np.full(len(homes), layout.first_line > 0)
     for name, column in zip(layout.names, columns, strict=True):
         for is_so, text in ((is_empty, ""), (is_header, name)):
@@ -92,7 +93,7 @@ def split(lines: Lines, layout: Layout) -> tuple[list[pa.ChunkedArray], Indices]
     return [column.filter(keep) for column in columns], homes[keep]
 
 
-def _parse(data: memoryview, layout: Layout, block_size: int) -> pa.Table:
+def _parse(data: memoryview, layout: Layout, block_size: int, many_lines: bool) -> pa.Table:
     names = list(map(str, range(len(layout.names))))
     types = dict.fromkeys(names, pa.large_string())
     if not data:
@@ -103,24 +104,29 @@ def _parse(data: memoryview, layout: Layout, block_size: int) -> pa.Table:
         csv.ParseOptions(
             delimiter=layout.delimiter,
             quote_char='"' if layout.quoted else False,
-            newlines_in_values=layout.quoted,
+            newlines_in_values=many_lines,
             ignore_empty_lines=False,
         ),
         csv.ConvertOptions(column_types=types, check_utf8=False),
     )
 
 
-def _strict_rows(lines: Lines, layout: Layout) -> tuple[bytes, Indices, int]:
-    """The rows as strict CSV, the line that each starts on, and the longest row written anew."""
+def _row_pattern(layout: Layout) -> str:
+    """What a line is that Arrow reads as ``_record`` would."""
     mark, width = re.escape(layout.delimiter), len(layout.names)
     field = rf"[^{mark}\n]*"
     if layout.quoted:
         field = rf'(?:"(?:[^"\n]|"")*"| *(?:[^" {mark}\n]{field})?)'
+    # RE2 cannot count far, so no line of a very wide table matches.
+    return rf"{field}(?:{mark}{field}){{{width - 1}}}" if width < 500 else ""
+
+
+def _strict_rows(lines: Lines, layout: Layout) -> tuple[bytes, Indices, int]:
+    """The rows as strict CSV, the line that each starts on, and the longest row written anew."""
     is_row = np.zeros(len(lines), bool)
     is_row[lines.filled(layout.delimiter)] = True
     is_row[: layout.first_line] = False
-    # RE2 cannot count far, so the lines of a very wide table all take the careful way.
-    is_plain = lines.matching(rf"{field}(?:{mark}{field}){{{width - 1}}}" if width < 500 else "")
+    is_plain = lines.matching(_row_pattern(layout))
 
     data, pieces, longest, done = memoryview(lines.data), [], 0, 0
     for index in np.flatnonzero(~(is_row & is_plain)).tolist():
@@ -130,7 +136,9 @@ def _strict_rows(lines: Lines, layout: Layout) -> tuple[bytes, Indices, int]:
         done = index + 1
         if is_row[index]:
             fields, done = _record(lines, index, layout)
-            row = layout.delimiter.join('"' + each.replace('"', '""') + '"' for each in fields)
+            if layout.quoted:
+                fields = ['"' + each.replace('"', '""') + '"' for each in fields]
+            row = layout.delimiter.join(fields)
             pieces.append(memoryview(f"{row}\n".encode()))
             longest = max(longest, len(pieces[-1]))
             is_row[index + 1 : done] = False

@@ -71,7 +71,9 @@ def read_table(
         return _from_delimited(lines, delimited.without_header(lines, headerless))
     else:
         found = lines.data[:200].decode(errors="ignore").strip().partition("\n")[0]
-        raise _no_key(lines.where, keys, f"it starts with {found!r}" if found else "it is empty")
+        raise _no_key(
+            lines.where, keys, f"it starts with {found!r}. {_FORMATS}" if found else "it is empty"
+        )
 
     header = table.where if decimal_comma is None else lines.place(layout.first_line - 1)  # type: ignore[union-attr]
     names = columns.clean_names(table.arrow.column_names, [*keys, *text, *numbers], header)
@@ -81,6 +83,7 @@ def read_table(
     for name, column in zip(names, table.arrow.columns, strict=True):
         if name in keys or name in text:
             column = columns.as_text(column)
+            column = columns.trimmed(column) if decimal_comma is None else column
         elif name in numbers:
             column = columns.as_numbers(column, bool(decimal_comma), partial(_cell, table, name))
         elif decimal_comma is not None:
