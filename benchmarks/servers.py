@@ -1,7 +1,6 @@
 """S3 servers and a Dask cluster on loopback, for the tests and the benchmarks."""
 
 import contextlib
-import http.client
 import os
 import socket
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import tempfile
 import time
 import uuid
+from pathlib import Path
 
 DUMMY_LOGIN = {
     "AWS_ACCESS_KEY_ID": "dummy-key-id",
@@ -43,7 +43,7 @@ def moto():
     """Run moto, and give its endpoint."""
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with _serve(command, lambda: socket.create_connection(("127.0.0.1", port), 1).close()):
+    with _serve(command, lambda: _connect(port)):
         yield f"http://127.0.0.1:{port}"
 
 
@@ -53,23 +53,26 @@ def seaweedfs(binary):
     names = [f"{part}.port{kind}" for part in _WEED_PARTS for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
 
+    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+
     def stores_a_file():
-        for path, body in (("/ready", b""), ("/ready/file", bytes(1 << 16))):
-            connection = http.client.HTTPConnection("127.0.0.1", ports["s3.port"], timeout=10)
-            with contextlib.closing(connection):
-                connection.request("PUT", path, body)
-                status = connection.getresponse().status
-        if status != 200:
-            raise ConnectionError(f"status {status}")
+        _connect(ports["s3.port"])
+        filesystem = _filesystem(endpoint)
+        filesystem.makedirs("ready", exist_ok=True)
+        filesystem.pipe_file("ready/file", bytes(1 << 16))
 
     with tempfile.TemporaryDirectory() as folder:
         command = [binary, "server", "-s3", f"-dir={folder}", *_WEED_FLAGS]
         command += [f"-{name}={port}" for name, port in ports.items()]
         command += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")]
-        # Given keys in its environment, it would refuse requests that are not signed.
-        environment = {name: value for name, value in os.environ.items() if name[:4] != "AWS_"}
-        with _serve(command, stores_a_file, env=environment):
-            yield f"http://127.0.0.1:{ports['s3.port']}"
+        try:
+            # It takes the keys in its environment for its own, and checks every signature.
+            with _serve(command, stores_a_file, env={**os.environ, **DUMMY_LOGIN}):
+                yield endpoint
+        finally:
+            for part in _WEED_PARTS:  # No flag moves these.
+                port = ports[f"{part}.port.grpc"]
+                Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
@@ -97,11 +100,22 @@ def use_endpoint(endpoint):
 
 def new_bucket():
     """Create a bucket on the server in use, and give its URL."""
+    name = f"bucket-{uuid.uuid4().hex[:12]}"
+    _filesystem(os.environ["AWS_ENDPOINT_URL"]).mkdir(name)
+    return f"s3://{name}"
+
+
+def _filesystem(endpoint):
     import s3fs
 
-    name = f"bucket-{uuid.uuid4().hex[:12]}"
-    s3fs.S3FileSystem(skip_instance_cache=True).mkdir(name)
-    return f"s3://{name}"
+    key, secret = DUMMY_LOGIN["AWS_ACCESS_KEY_ID"], DUMMY_LOGIN["AWS_SECRET_ACCESS_KEY"]
+    return s3fs.S3FileSystem(
+        key=key, secret=secret, endpoint_url=endpoint, skip_instance_cache=True
+    )
+
+
+def _connect(port):
+    socket.create_connection(("127.0.0.1", port), 1).close()
 
 
 @contextlib.contextmanager

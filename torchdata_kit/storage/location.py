@@ -97,7 +97,9 @@ class Location:
                 if key not in _filesystems:
                     # Without the path, in which fsspec would take "::" for a chain.
                     _filesystems[key] = self._connect(wrappers + host + container)
-        return _filesystems[key], _filesystems[key]._strip_protocol(host + path)
+        filesystem = _filesystems[key]
+        root = filesystem.root_marker  # memory:// leaves it out of a path that has "::".
+        return filesystem, root + filesystem._strip_protocol(host + path).removeprefix(root)
 
     def without_secrets(self, text: str) -> str:
         """Blank out, in a message from elsewhere, whatever could log in to this location."""

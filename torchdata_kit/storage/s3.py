@@ -1,5 +1,6 @@
 """Where s3fs, left to itself, is slow or not exact."""
 
+import contextlib
 import secrets
 from typing import Any
 
@@ -33,19 +34,16 @@ def listing(folder: Location) -> dict[str, int | None]:
 def create(location: Location, data: bytes) -> None:
     """A conditional PUT. If its answer is lost, the retry finds a file: a tag tells whose."""
     tag = secrets.token_hex(16)
-    attempts = 0
 
     def put(filesystem: Any, path: str) -> None:
-        nonlocal attempts
-        attempts += 1
         filesystem.pipe_file(path, data, mode="create", Metadata={"writer": tag})
 
     try:
         request(location, put)
     except FileExistsError:
-        if attempts == 1 or tag not in request(location, _tags):
-            raise
-
-
-def _tags(filesystem: Any, path: str) -> list[str]:
-    return list(filesystem.metadata(path, refresh=True).values())
+        # Even after one attempt, since aiohttp silently sends a PUT again on a broken connection.
+        with contextlib.suppress(FileNotFoundError):
+            metadata = request(location, lambda filesystem, path: filesystem.metadata(path))
+            if tag in metadata.values():
+                return
+        raise
