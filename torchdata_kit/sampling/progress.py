@@ -24,19 +24,21 @@ class Progress:
     def __init__(self, planner: Planner, rank: int) -> None:
         self.planner, self.rank = planner, rank
         self._automatic = True  # until set_epoch is called, a finished epoch leads to the next
+        self._resized = False  # a state came from other settings, and no pass has completed since
         self.reached = Position(0)
         self._start_at(self.reached)
 
     def select(self, epoch: int, step: int) -> None:
         """Choose where passes start. A restored position in that epoch stays."""
-        keep = self._restored and epoch == self.start.epoch and step == 0
-        if self.start.legs and epoch > self.start.epoch and self.steps_left(self.reached):
+        if self._resized and epoch > self.start.epoch and (left := self.steps_left(self.reached)):
+            self._resized = False
             warnings.warn(
-                f"Epoch {self.start.epoch}, planned again for new settings, is being left "
-                f"{self.steps_left(self.reached)} steps early. Lightning does this when it stops "
-                "at len(loader): see docs/distributed.md for the hook that prevents it.",
+                f"Epoch {self.start.epoch} is being left {left} steps early, after resuming under "
+                "other settings. Lightning does this, as it still counts the old steps: see "
+                "docs/distributed.md for the hook that prevents it.",
                 stacklevel=3,
             )
+        keep = self._restored and epoch == self.start.epoch and step == 0
         self.reached = self.start if keep else Position(epoch, step)
         self._start_at(self.reached, selected=True, restored=keep)
         self._automatic = False
@@ -44,7 +46,7 @@ class Progress:
     def restore(self, position: Position) -> None:
         """Start passes at a saved position."""
         self._plan(position)  # A state that cannot be replayed fails here, and changes nothing.
-        self.reached = position
+        self.reached, self._resized = position, bool(position.legs)
         self._start_at(position, restored=True)
 
     def begin(self) -> "Pass":
@@ -63,6 +65,7 @@ class Progress:
     def complete(self) -> None:
         """End a pass. The next is a whole epoch."""
         self._start_at(Position(self.start.epoch + self._automatic))
+        self._resized = False
         if not self._automatic:
             self._peeks = 0
 

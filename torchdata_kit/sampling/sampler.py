@@ -155,14 +155,12 @@ class _Batches(Iterator[list[int]]):
     def __init__(self, sampler: DDPIndexBatchSampler) -> None:
         self._sampler, self._progress = sampler, sampler._progress
         self._pass: Pass | None = None
+        self._batches: Iterator[list[int]] | None = None
 
     def __next__(self) -> list[int]:
-        if self._pass is None:
-            self._pass = self._sampler._begin()
-            self._batches = iter(self._pass)
-        batch = next(self._batches)
-        self._pass.count()
-        return batch
+        if self._batches is None:
+            self._batches = self._hand_out()
+        return next(self._batches)
 
     def state_dict(self) -> dict[str, Any]:
         position = self._progress.start if self._pass is None else self._pass.position
@@ -173,7 +171,16 @@ class _Batches(Iterator[list[int]]):
         chosen = progress.start.epoch if progress.selected else None
         position = decode(state, progress.planner)
         progress.restore(position)
-        self._pass = None
+        self._pass = self._batches = None
         # StatefulDataLoader holds a state back until iter(), so the loop's set_epoch came first.
         if chosen is not None and progress.is_end(position):
             progress.select(chosen, 0)
+            # It may prefetch from this iterator and then take another, which must be empty too.
+            if chosen == position.epoch:
+                self._batches = iter(())
+
+    def _hand_out(self) -> Iterator[list[int]]:
+        self._pass = self._sampler._begin()
+        for batch in self._pass:
+            self._pass.count()
+            yield batch

@@ -1,0 +1,58 @@
+"""A state stores no indices, so it is only as stable as the plans that it replays.
+
+Never regenerate the file or these literals. A change of plan needs a new state version.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
+
+# Epoch 3 after three legs: with drop_last on 4 ranks, by batch size on 3, and by budget on 2.
+STATE = json.loads((Path(__file__).parents[1] / "frozen" / "loader_state_v1.json").read_text())
+SAME_SETTINGS = [
+    [237, 291, 471],
+    [315, 66, 432, 45],
+    [514, 202, 13, 242],
+    [570, 201, 210, 165],
+    [159, 498, 561, 456],
+    [294, 465, 480, 279, 321],
+    [115, 205, 373, 496, 352],
+    [195, 192, 0, 483],
+]
+OTHER_SETTINGS = [
+    [0, 192, 195, 483],
+    [397, 362, 242, 238],
+    [210, 501, 423, 570, 81, 165, 90, 201],
+    [498, 561, 432, 45, 456, 66, 315, 159],
+    [250, 152, 130, 199, 593, 302, 373, 347],
+]
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"),
+    [({"max_tokens": 800}, SAME_SETTINGS), ({"batch_size": 8}, OTHER_SETTINGS)],
+)
+def test_a_version_1_state_resumes_to_the_indices_it_always_did(limit, expected):
+    sampler = DDPIndexBatchSampler(
+        lengths=[100 + i * i % 97 for i in range(600)],
+        groups=[i % 3 == 0 for i in range(600)],
+        group_weights={True: 1.5},
+        seed=7,
+        num_replicas=2,
+        rank=1,
+        **limit,
+    )
+    loader = ResumableLoader(range(600), batch_sampler=sampler, collate_fn=list)
+    loader.load_state_dict(STATE)
+    assert sampler.epoch == 3
+    assert list(loader) == expected
+
+
+def test_a_plan_without_lengths_is_the_one_it_always_was():
+    sampler = DDPIndexBatchSampler(range(20), 3, seed=7)
+    sampler.set_epoch(3)
+    expected = [[1, 5, 2], [18, 14, 19], [9, 11, 6], [0, 7, 4], [16, 12], [15, 17, 13], [3, 10, 8]]
+    assert list(sampler) == expected

@@ -1,0 +1,119 @@
+"""A DataLoader that resumes in mid-epoch."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, TypeVar
+
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+
+from torchdata_kit.batching.dataset import BatchedDataset
+from torchdata_kit.errors import ConfigError
+from torchdata_kit.sampling.items import Items
+from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
+from torchdata_kit.sampling.state import decode, encode
+
+Item = TypeVar("Item")
+
+
+class ResumableLoader(DataLoader[Item]):
+    """A ``DataLoader`` whose state counts the batches received, not those prefetched.
+
+        loader = ResumableLoader(dataset, batch_sampler=sampler, num_workers=2)
+        state = loader.state_dict()
+        loader.load_state_dict(state)  # the next batch is the one that would have come next
+
+    ``batch_sampler`` is a ``DDPIndexBatchSampler``, and other keywords are ``DataLoader``'s.
+    """
+
+    batch_sampler: DDPIndexBatchSampler
+
+    def __init__(
+        self,
+        dataset: Dataset[Item],
+        *,
+        batch_sampler: DDPIndexBatchSampler | None = None,
+        **options: Any,
+    ) -> None:
+        if not isinstance(batch_sampler, DDPIndexBatchSampler):
+            raise ConfigError(
+                "ResumableLoader needs batch_sampler=DDPIndexBatchSampler(...), but got "
+                f"{type(batch_sampler).__name__}. For other samplers, use DataLoader."
+            )
+        if not options.get("in_order", True):
+            raise ConfigError("Resuming needs batches in order: leave out in_order=False.")
+        _check_dataset(dataset, batch_sampler._planner.items)
+        super().__init__(dataset, batch_sampler=batch_sampler, **options)
+        self._progress = batch_sampler._progress
+        self._feed = _Feed()
+
+    @property
+    def steps_left(self) -> int:
+        """The batches of the current epoch that this rank has yet to receive."""
+        return self._progress.steps_left(self._progress.reached)
+
+    def set_epoch(self, epoch: int, start_step: int = 0) -> None:
+        """Select an epoch, and a step in it. A position restored in that epoch is kept."""
+        self.batch_sampler.set_epoch(epoch, start_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch received: small, JSON-safe, and good for any rank."""
+        return encode(self._progress.reached, self._progress.planner)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a state. Under another world size or budget, the rest is planned again."""
+        self._progress.restore(decode(state_dict, self._progress.planner))
+
+    def __len__(self) -> int:
+        return len(self.batch_sampler)
+
+    # A generator, so that workers start at the first batch: Lightning calls set_epoch after iter().
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._feed.batches = current = self.batch_sampler._begin()
+        for batch in super().__iter__():
+            current.count()
+            yield batch
+
+    @property
+    def _index_sampler(self) -> Iterable[list[int]]:
+        """Where DataLoader reads indices. Reading the sampler itself would count prefetches."""
+        return self._feed
+
+
+class _Feed:
+    """The current pass, in one object for good: persistent workers keep the first they see."""
+
+    batches: Iterable[list[int]] = ()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self.batches)
+
+
+def _check_dataset(dataset: object, items: Items) -> None:
+    if isinstance(dataset, Sized):
+        if items.once.indices.max() >= len(dataset):
+            raise ConfigError(
+                f"The sampler has index {items.once.indices.max()}, but the dataset has only "
+                f"{len(dataset)} items. Build the sampler from this dataset."
+            )
+        if items.dataset_size is not None and items.dataset_size < len(dataset):
+            warnings.warn(
+                f"The sampler has lengths for {items.dataset_size} items, so it never reaches the "
+                f"rest of the dataset's {len(dataset)}. Build it from this dataset, and select "
+                "items with main_indices.",
+                stacklevel=3,
+            )
+    if not isinstance(dataset, BatchedDataset) and _reads_epoch(dataset):
+        warnings.warn(
+            f"{type(dataset).__name__} hides the epoch from the dataset inside it, so a resumed "
+            "run has the same items but other masks. Use dataset.select(...), or give the dataset "
+            "a list of sources.",
+            stacklevel=3,
+        )
+
+
+def _reads_epoch(dataset: object) -> bool:
+    if isinstance(dataset, Subset):
+        return _reads_epoch(dataset.dataset)
+    if isinstance(dataset, ConcatDataset):
+        return any(map(_reads_epoch, dataset.datasets))
+    return isinstance(dataset, BatchedDataset)
