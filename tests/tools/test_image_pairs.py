@@ -67,6 +67,14 @@ def test_a_run_of_separators_becomes_one_space_and_an_empty_prompt_is_kept(separ
     assert parse_prompt(prompt.encode(), "file") == [b"", b"a b  c"]
 
 
+@pytest.mark.parametrize("text", ["cafe\u0301\xa0noir", '"a", b', "👨\u200d🔧 <b>", "NA", "0100"])
+def test_any_other_text_is_kept_as_it_is(data, out, text):
+    put(data, {"0000000/prompt.json": json.dumps({"input": text, "edit": text}).encode()})
+    pack_image_pairs(data, out, size=16)
+    item = ImagePairDataset(out)[0]
+    assert item["input"] == item["edit"] == text
+
+
 def test_repeated_entries_numeric_seeds_and_no_seeds_are_kept(data, out):
     seeds = [["0000001", [100]], ["0000001", ["100"]], ["0000002", []]]
     put(data, {"seeds.json": json.dumps(seeds).encode()})

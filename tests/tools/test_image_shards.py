@@ -19,7 +19,7 @@ from tests.tools.pairs import make_pairs, picture
 from torchdata_kit import DataError, ImagePairDataset, jobs, pack_image_pairs
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import is_file, listing
-from torchdata_kit.tools import image_pairs, image_shards
+from torchdata_kit.tools import image_job, image_pairs, image_shards
 
 OPTIONS = {"max_image": 5, "size": 48}
 
@@ -158,7 +158,12 @@ def killed_after(monkeypatch, allowed):
         return run
 
     with monkeypatch.context() as patch, contextlib.suppress(Killed):
-        for module, name in itertools.product((image_pairs, image_shards), ("write", "remove")):
+        for module, name in (
+            (image_job, "write"),
+            (image_pairs, "remove"),
+            (image_shards, "write"),
+            (image_shards, "remove"),
+        ):
             patch.setattr(module, name, mortal(getattr(module, name)))
         yield deaths
 
@@ -226,3 +231,18 @@ def test_a_bad_item_on_dask_is_named_and_leaves_no_part(dask_client, tmp_path):
     while any(dask_client.run(lambda dask_worker: dask_worker.state.executing_count).values()):
         time.sleep(0.02)
     assert contents(tmp_path / "out") == {}
+
+
+def test_a_killed_overwrite_leaves_the_old_shards_readable_and_loses_no_work(tmp_path, monkeypatch):
+    data, out = tmp_path / "data", tmp_path / "out"
+    make_pairs(data, 4)
+    pack_image_pairs(data, out, size=8)
+    options = {"size": 16, "max_image": 1, "num_process": 1, "overwrite": True}
+    with killed_after(monkeypatch, 3):
+        pack_image_pairs(data, out, **options)
+    assert [item["pairs"][0][0].height for item in ImagePairDataset(out)] == [8] * 4
+    built, build = [], image_shards.build_row
+    monkeypatch.setattr(image_shards, "build_row", lambda *row: built.append(row[1]) or build(*row))
+    pack_image_pairs(data, out, **options)
+    assert [entry.name for entry in built] == ["0000003"]
+    assert [item["pairs"][0][0].height for item in ImagePairDataset(out)] == [16] * 4

@@ -104,6 +104,18 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path, form):
     assert contents(tmp_path) == MERGED
 
 
+def test_remote_shards_are_read_together(s3_folder, monkeypatch):
+    put(s3_folder, SHARDS)
+    everyone, read = threading.Barrier(len(SHARDS), timeout=60), merge_splits.read
+
+    def read_once_all_have_started(shard):
+        everyone.wait()
+        return read(shard)
+
+    monkeypatch.setattr(merge_splits, "read", read_once_all_have_started)
+    assert merge_split_manifests(s3_folder, dry_run=True).num_files == 4
+
+
 def test_a_dry_run_changes_nothing(tmp_path):
     put(tmp_path, SHARDS)
     report = merge_split_manifests(tmp_path, delete_shards=True, dry_run=True)

@@ -58,7 +58,7 @@ def _errors(where: str, otherwise: type[Exception]) -> Iterator[None]:
     except hub.HfHubHTTPError as error:
         is_refused = getattr(error.response, "status_code", None) in (401, 403)
         raise (PermissionError if is_refused else ConnectionError)(f"{where}: {error}") from None
-    except ConnectionError as error:
-        raise ConnectionError(f"{where}: {error}") from None
     except Exception as error:
-        raise otherwise(f"{where}: {error or type(error).__name__}") from error
+        kind = type(error).__name__
+        is_outage = "Connect" in kind or "Timeout" in kind
+        raise (ConnectionError if is_outage else otherwise)(f"{where}: {kind}: {error}") from error
