@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from tests import reference
 from torchdata_kit import CoarseFirstPattern, ConfigError, DataError, DelayPattern, UnrolledPattern
-from torchdata_kit.tensors import is_tensor, like, to_numpy
 from torchdata_kit.codec.patterns import normalise_delays
+from torchdata_kit.tensors import is_tensor, like, to_numpy
 
 THREE_ROWS = [
     DelayPattern([2, 0, 1], 0, fill_end=1, empty_initial=1),

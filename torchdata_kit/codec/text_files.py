@@ -117,6 +117,14 @@ def read_vocab(file: Location) -> dict[str, int]:
     return {symbol: id for id, symbol in sorted(symbols.items())}
 
 
+def format_vocab(vocab: Mapping[str, int], where: object) -> bytes:
+    """The ``vocab.txt`` that ``read_vocab`` reads back."""
+    for symbol in vocab:
+        if not re.fullmatch(r"[^ \t\r\n\0]+", symbol):
+            raise DataError(f"{where}: vocab.txt cannot hold the blank in the symbol {symbol!r}.")
+    return "".join(f"{id} {symbol}\n" for symbol, id in vocab.items()).encode()
+
+
 def given_vocab(vocab: Any, options: StorageOptions) -> dict[str, int] | None:
     """The ``vocab=`` setting: a mapping, a ``vocab.txt``, or ``None``."""
     if not isinstance(vocab, Mapping):

@@ -1,7 +1,7 @@
 """Write a codec pack back as a text corpus."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from torchdata_kit.codec.corpus import VOCAB_NAME
 from torchdata_kit.codec.stored import BLANK_TEXT, check_is_codec
+from torchdata_kit.codec.text_files import format_vocab
 from torchdata_kit.errors import DataError, ExistsError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.arrays import ArrayReader
@@ -59,7 +60,8 @@ def unpack_codec(
     for name in [*splits, *index["id"].to_pylist()]:
         if not name or not is_plain_name(name) or name != name.strip() or not name.isprintable():
             raise DataError(f"{source}: the id or split {name!r} cannot be the name of a file.")
-    symbols = _symbols(header, index, source)
+    vocab = _vocab(header, index, source)
+    vocab_file, symbols = format_vocab(vocab, source), {id: symbol for symbol, id in vocab.items()}
 
     codebooks = pc.max(index["codes.dim0"]).as_py()
     task = _WriteClips(root, f"encodec_16khz_{codebooks}codebooks", symbols)
@@ -68,7 +70,7 @@ def unpack_codec(
         for count in outcomes:
             bar.update(count)
     if symbols:
-        write(root / VOCAB_NAME, _lines(f"{id} {symbol}" for id, symbol in symbols.items()))
+        write(root / VOCAB_NAME, vocab_file)
     for split in splits:
         rows = index.select(["id", "codes.length"]).take(rows_of_split(index["split"], split))
         lines = (
@@ -78,8 +80,8 @@ def unpack_codec(
     return UnpackReport(str(root), len(index))
 
 
-def _symbols(header: Header, index: pa.Table, source: Location) -> dict[int, str]:
-    """Each id's symbol, which is the id itself if the pack has no vocabulary."""
+def _vocab(header: Header, index: pa.Table, source: Location) -> dict[str, int]:
+    """The pack's vocabulary. Without one, each text id is its own symbol."""
     if "text" not in header.fields:
         return {}
     has_text = index["text.length"].to_numpy() > 0
@@ -91,11 +93,7 @@ def _symbols(header: Header, index: pa.Table, source: Location) -> dict[int, str
         id = index["id"][int(has_text.argmin())].as_py()
         raise DataError(f"{source}: {id!r} has no text. In a corpus, all items have one, or none.")
     numbers = {str(id): id for id in range(pc.max(index["text.max"]).as_py() + 1)}
-    vocab = header.metadata.get("vocab") or numbers
-    for symbol in vocab:
-        if not symbol or set(symbol) & set(" \t\r\n\0\ufeff"):
-            raise DataError(f"{source}: vocab.txt cannot hold the blank symbol {symbol!r}.")
-    return {id: symbol for symbol, id in vocab.items()}
+    return dict(header.metadata.get("vocab") or numbers)
 
 
 def _parts(
@@ -131,5 +129,5 @@ class _WriteClips:
             write(self.root / "phonemes" / f"{id}.txt", _lines([line]))
 
 
-def _lines(lines: Any) -> bytes:
+def _lines(lines: Iterable[str]) -> bytes:
     return "".join(f"{line}\n" for line in lines).encode()
