@@ -11,7 +11,7 @@ whoever finds the claim of a killed writer can finish its work. No lock is ever 
 
 import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -31,30 +31,27 @@ from torchdata_kit.pack.format import (
 from torchdata_kit.pack.shards import Stored
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import create, drafted_name, remove, remove_if_empty, write
-from torchdata_kit.storage.reading import listing, read
+from torchdata_kit.storage.reading import is_file, listing, read
 
 _WORK_NAME = re.compile(r"(commit|index|task)-[0-9a-f]{32}\.(json|parquet|arrow)")
+_CLAIM_NAME = re.compile(r"commit-[0-9a-f]{32}\.json")
 
 
 class Destination:
     """Checks at once that a pack may be written here, and later commits it."""
 
     def __init__(self, folder: Location, overwrite: bool) -> None:
-        self.folder = folder
+        self.folder, self._work = folder, folder / UNFINISHED
         self._overwrite = overwrite
-        self._base = self._read(folder / HEADER_NAME)
-        names = listing(folder)
-        if self._base is None:
-            is_foreign = INDEX_NAME in names and not any(map(SHARD_NAME.fullmatch, names))
-        else:
-            is_foreign = FORMAT.encode() not in self._base and not any(
-                map(SHARD_NAME.fullmatch, names)
-            )
-        if is_foreign:
-            name = INDEX_NAME if self._base is None else HEADER_NAME
-            raise ExistsError(f"{folder / name} is not part of a pack. Choose another folder.")
+        self._base = self._standing()
+        self._refuse_foreign()
+        claims = self._claims()
+        if self._claim.name in claims and (theirs := _read(self._claim)) is not None:
+            # A claim is a decision, so its pack is the one that this job would replace.
+            if not self._finish_for(theirs) or theirs == self._base:
+                remove(self._claim)
+            self._base = self._standing()
         # With a claim still lying there, this may be the rerun of a job killed in its last moment.
-        claims = [name for name in listing(folder / UNFINISHED) if name.startswith("commit-")]
         if self._base is not None and not overwrite and not claims:
             raise self._taken()
 
@@ -68,52 +65,87 @@ class Destination:
         header = Header(kind, metadata, stored.fields, File.of(index_bytes), tuple(stored.shards))
         ours = header.to_bytes()
         if self._base not in (None, ours) and not self._overwrite:
+            self._withdraw(header)
             raise self._taken()
 
-        claim = self.folder / UNFINISHED / f"commit-{File.of(self._base or b'').digest}.json"
         # Listed before the pack appears: whatever a later writer adds is not ours to delete.
         before = listing(self.folder)
-        staged = staged_index(self.folder, header.index)
-        write(staged, index_bytes)
-        self._claim(claim, ours)
-        if (current := self._read(self.folder / HEADER_NAME)) not in (self._base, ours):
-            self._withdraw(header, claim, current)
-            raise ExistsError(
-                f"Another writer finished a pack at {self.folder} first, and that pack stands. "
-                "To replace it, run again with overwrite=True."
-            )
-        if lost := _lost_files(header, before):
-            remove(claim)
-            raise DataError(
-                f"{self.folder / lost[0]} was written, but is now missing or cut. Can every "
-                "worker see this folder, and is another job using it? Run again."
-            )
-        self._publish(ours, index_bytes)
+        # Even when outrun, it may be by a rival with the same bytes, who did our work.
+        with contextlib.suppress(ExistsError), self.watching_rivals():
+            write(staged_index(self.folder, header.index), index_bytes)
+            self._take_claim(ours)
+            if lost := _lost_files(header, listing(self.folder)):
+                remove(self._claim)
+                raise DataError(
+                    f"{self.folder / lost[0]} was written, but is now missing or cut. Can "
+                    "every worker see this folder, and is another job using it? Run again."
+                )
+            # An old claim would come back to life if its pack.json ever did.
+            for name in self._claims() - {self._claim.name}:
+                remove(self._work / name)
+            self._publish(ours, index_bytes)
+        if self._standing() != ours:
+            self._withdraw(header)
+            raise self._outrun()
         self._clean(before, header)
         return header
 
-    def _claim(self, claim: Location, ours: bytes) -> None:
-        """Hold the claim, or see to it that its holder's pack is published."""
-        while True:
-            with contextlib.suppress(FileExistsError):
-                return create(claim, ours)
-            theirs = self._read(claim)
-            if theirs == ours or self._read(self.folder / HEADER_NAME) != self._base:
-                return None
-            if theirs is not None and self._finish_for(claim, theirs):
-                if theirs != self._base:
-                    return None
-                remove(claim)
+    @contextlib.contextmanager
+    def watching_rivals(self) -> Iterator[None]:
+        """Name the real cause when a rival, cleaning up, has deleted a file in mid-write."""
+        try:
+            yield
+        except FileNotFoundError:
+            if self._standing() != self._base:
+                raise self._outrun() from None
+            raise
 
-    def _finish_for(self, claim: Location, theirs: bytes) -> bool:
-        """Publish another writer's pack. If that cannot be done, drop its claim."""
+    @property
+    def _claim(self) -> Location:
+        return self._work / f"commit-{File.of(self._base or b'').digest}.json"
+
+    def _claims(self) -> set[str]:
+        return set(filter(_CLAIM_NAME.fullmatch, listing(self._work)))
+
+    def _standing(self) -> bytes | None:
+        return _read(self.folder / HEADER_NAME)
+
+    def _refuse_foreign(self) -> None:
+        names = listing(self.folder)
+        if not names and is_file(self.folder):
+            raise ExistsError(f"{self.folder} is a file, but a pack is a folder. Choose another.")
+        if any(map(SHARD_NAME.fullmatch, names)) or FORMAT.encode() in (self._base or b""):
+            return
+        for name in (HEADER_NAME, INDEX_NAME):
+            if name in names:
+                raise ExistsError(
+                    f"{self.folder / name} is not part of a pack. Choose another folder."
+                )
+
+    def _take_claim(self, ours: bytes) -> None:
+        """Hold the claim, or see to it that its holder's pack is published, and give up."""
+        theirs = None
+        while theirs != ours:
+            try:
+                create(self._claim, ours)
+                theirs = ours
+            except FileExistsError:
+                theirs = _read(self._claim)
+            if self._standing() not in (self._base, ours):
+                raise self._outrun()
+            if theirs is not None and theirs != ours:
+                if self._finish_for(theirs):
+                    raise self._outrun()
+                remove(self._claim)
+
+    def _finish_for(self, theirs: bytes) -> bool:
+        """Publish another writer's pack, if all its files are there."""
         with contextlib.suppress(DataError, FileNotFoundError):
-            header = Header.from_bytes(theirs, claim)
+            header = Header.from_bytes(theirs, self._claim)
             index_bytes = read(staged_index(self.folder, header.index), limit=None)
             if not _lost_files(header, listing(self.folder)):
                 self._publish(theirs, index_bytes)
                 return True
-        remove(claim)
         return False
 
     def _publish(self, header_bytes: bytes, index_bytes: bytes) -> None:
@@ -121,21 +153,22 @@ class Destination:
         # An older pack needs its index until the moment it is replaced. Readers of the new one
         # use the staged index in between.
         for name, data in files if self._base is None else reversed(files):
-            write(self.folder / name, data)
+            if self._standing() in (self._base, header_bytes):
+                write(self.folder / name, data)
 
-    def _withdraw(self, header: Header, claim: Location, winner: bytes | None) -> None:
-        """Delete the files of a pack that lost a race."""
-        if self._read(claim) == header.to_bytes():
-            remove(claim)
+    def _withdraw(self, header: Header) -> None:
+        """Delete the files of a pack that will not be published."""
+        if _read(self._claim) == header.to_bytes():
+            remove(self._claim)
         with contextlib.suppress(DataError):
-            standing = Header.from_bytes(winner or b"", self.folder)
+            standing = Header.from_bytes(self._standing() or b"", self.folder)
             for name in header.files.keys() - standing.files.keys():
                 remove(self.folder / name)
             if standing.index != header.index:
                 remove(staged_index(self.folder, header.index))
-        remove_if_empty(self.folder / UNFINISHED)
+        remove_if_empty(self._work)
 
-    def _clean(self, names: Mapping[str, int | None], header: Header) -> None:
+    def _clean(self, names: Iterable[str], header: Header) -> None:
         needed = header.files
         for name in names:
             drafted = drafted_name(name)
@@ -144,22 +177,28 @@ class Destination:
             ):
                 remove(self.folder / name)
         # Claims go last, as they tell a rerun that there is something left to do.
-        for name in sorted(listing(self.folder / UNFINISHED), key=lambda name: "commit-" in name):
+        for name in sorted(listing(self._work), key=lambda name: name.startswith("commit-")):
             if _WORK_NAME.fullmatch(drafted_name(name) or name):
-                remove(self.folder / UNFINISHED / name)
-        remove_if_empty(self.folder / UNFINISHED)
+                remove(self._work / name)
+        remove_if_empty(self._work)
 
     def _taken(self) -> ExistsError:
         return ExistsError(
             f"{self.folder} already holds a pack. To replace it, use overwrite=True."
         )
 
-    @staticmethod
-    def _read(location: Location) -> bytes | None:
-        try:
-            return read(location)
-        except FileNotFoundError:
-            return None
+    def _outrun(self) -> ExistsError:
+        return ExistsError(
+            f"Another writer finished a pack at {self.folder} first, and that pack stands. "
+            "To replace it, run again with overwrite=True."
+        )
+
+
+def _read(location: Location) -> bytes | None:
+    try:
+        return read(location)
+    except FileNotFoundError:
+        return None
 
 
 def _lost_files(header: Header, sizes: Mapping[str, int | None]) -> list[str]:

@@ -6,14 +6,14 @@ import re
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import read_chunks
 from torchdata_kit.storage.text import decode, parse_json
+
+T = TypeVar("T")
 
 FORMAT = "torchdata_kit.pack"
 VERSION = 1
@@ -28,6 +28,15 @@ VALUES_START = 128
 """The size of a shard file's ``.npy`` header."""
 
 SHARD, POSITION = "pack.shard", "pack.position"
+
+_DIGEST = re.compile(r"[0-9a-f]{32}")
+# Integers are tokens, which are cut along time: so time is their slowest axis.
+_ORDERS = {
+    "bool": "F",
+    **{f"{sign}int{bits}": "F" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": "C" for bits in (16, 32, 64)},
+}
+_MAX_AXES = 64
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,10 @@ class Field:
     ndim: int
     order: str
 
+    @staticmethod
+    def of(dtype: str, ndim: int) -> "Field":
+        return Field(dtype, ndim, _ORDERS[dtype])
+
 
 @dataclass(frozen=True)
 class Header:
@@ -106,7 +119,7 @@ class Header:
         if not isinstance(content, dict) or content.get("format") != FORMAT:
             raise DataError(f"{where} does not describe a torchdata_kit pack.")
         version = content.get("version")
-        if isinstance(version, int) and version > VERSION:
+        if type(version) is int and version > VERSION:
             raise DataError(
                 f"{where} has format version {version}, which is newer than the version "
                 f"{VERSION} that this release reads. Upgrade torchdata_kit."
@@ -114,57 +127,44 @@ class Header:
         try:
             if content.pop("crc32") != _crc32(content):
                 raise ValueError("its checksum does not match")
+            if _member(content, "version", int) != VERSION:
+                raise ValueError(f"there is no version {version}")
+            fields = parse_fields(_member(content, "fields", dict))
             return Header(
-                str(content["kind"]),
-                dict(content["metadata"]),
-                {name: Field(**field) for name, field in content["fields"].items()},
-                File(**content["index"]),
-                tuple(parse_shard(shard, content["fields"]) for shard in content["shards"]),
+                _member(content, "kind", str),
+                _member(content, "metadata", dict),
+                fields,
+                File(*_parse_file(content["index"])),
+                tuple(parse_shard(shard, fields) for shard in _member(content, "shards", list)),
             )
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise DataError(f"{where} is damaged ({error}). Copy or pack it again.") from None
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise DataError(f"{where} is damaged ({cause}). Copy or pack it again.") from None
 
 
-def parse_shard(entries: Mapping[str, Mapping[str, Any]], fields: Iterable[str]) -> Shard:
+def parse_fields(entries: Mapping[str, Any]) -> dict[str, Field]:
+    """Fields from their JSON form."""
+    if not entries:
+        raise ValueError("it has no fields")
+    fields = {}
+    for name, entry in entries.items():
+        field = fields[name] = Field.of(_parse_dtype(entry), _member(entry, "ndim", int))
+        if not 1 <= field.ndim <= _MAX_AXES or entry["order"] != field.order:
+            raise ValueError(f"the field {name!r} has impossible axes")
+    return fields
+
+
+def parse_shard(entries: Mapping[str, Any], fields: Mapping[str, Field]) -> Shard:
     """A shard from its JSON form."""
     shard = {}
-    for field in fields:
-        entry = entries[field]
-        file = shard[field] = ShardFile(
-            int(entry["size"]), int(entry["crc32"]), entry["digest"], entry["dtype"]
-        )
-        if not SHARD_NAME.fullmatch(file.name) or entry.get("name", file.name) != file.name:
-            raise ValueError(f"{entry.get('name')!r} is not the name of a shard in this folder")
-        if np.dtype(file.dtype).kind not in "biuf":
-            raise ValueError(f"{file.dtype!r} is not a type of number")
+    for name, field in fields.items():
+        entry = entries[name]
+        file = shard[name] = ShardFile(*_parse_file(entry), _parse_dtype(entry))
+        if entry.get("name", file.name) != file.name:
+            raise ValueError(f"{entry['name']!r:.80} is not the name of a shard in this folder")
+        if _ORDERS[file.dtype] != field.order:
+            raise ValueError(f"{file.name} is {file.dtype}, but its field is {field.dtype}")
     return shard
-
-
-def join_fields(
-    known: Mapping[str, Field], other: Mapping[str, Field], where: object
-) -> dict[str, Field]:
-    """The fields that hold both, given that ``where`` brings ``other``."""
-    if not known:
-        return dict(other)
-    if known.keys() != other.keys():
-        raise DataError(
-            f"{where} has the arrays {sorted(other)}, but what came before has {sorted(known)}. "
-            "Every item of a pack needs the same arrays."
-        )
-    joined = dict(known)
-    for name, field in other.items():
-        first = known[name]
-        if field == first:
-            continue
-        if (field.ndim, field.order) != (first.ndim, first.order):
-            raise DataError(
-                f"{where}: the array {name!r} is {field.dtype} with {field.ndim} axes, but in "
-                f"what came before it is {first.dtype} with {first.ndim}."
-            )
-        dtype = np.promote_types(field.dtype, first.dtype)
-        is_widened = field.order == "F" and dtype.kind == "f"  # uint64 with a signed type
-        joined[name] = Field("int64" if is_widened else dtype.name, first.ndim, first.order)
-    return joined
 
 
 def storage_columns(fields: Mapping[str, Field]) -> list[str]:
@@ -197,6 +197,27 @@ def checksum(pieces: Iterable[bytes | memoryview]) -> tuple[int, int]:
     for piece in pieces:
         size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
     return size, crc32
+
+
+def _parse_file(entry: Any) -> tuple[int, int, str]:
+    # A digest becomes part of a path, here and in the cache.
+    if not _DIGEST.fullmatch(digest := _member(entry, "digest", str)):
+        raise ValueError(f"{digest!r:.80} is not a digest")
+    if not 0 <= (size := _member(entry, "size", int)) < 1 << 62:
+        raise ValueError("a size is out of range")
+    return size, _member(entry, "crc32", int), digest
+
+
+def _parse_dtype(entry: Any) -> str:
+    if (dtype := _member(entry, "dtype", str)) not in _ORDERS:
+        raise ValueError(f"{dtype!r:.80} is not a type of number")
+    return dtype
+
+
+def _member(entry: Any, key: str, kind: type[T]) -> T:
+    if type(value := entry[key]) is not kind:
+        raise TypeError(f"{key} is {value!r:.80}")
+    return value
 
 
 def _crc32(content: Mapping[str, Any]) -> int:

@@ -1,5 +1,8 @@
 """A pack's index: put together from rows and shards, and read back with its header."""
 
+import contextlib
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -8,15 +11,20 @@ from torchdata_kit.pack.format import (
     HEADER_NAME,
     INDEX_NAME,
     POSITION,
+    SHARD,
     SHARD_NAME,
     UNFINISHED,
+    VALUES_START,
+    File,
     Header,
+    ShardFile,
+    shape_columns,
     staged_index,
     storage_columns,
 )
 from torchdata_kit.pack.shards import Stored
 from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.reading import is_file, listing, read, size
+from torchdata_kit.storage.reading import is_file, listing, read, read_each, size
 
 
 def build_index(rows: pa.Table, stored: Stored, clips: pa.Array | None = None) -> pa.Table:
@@ -72,34 +80,80 @@ def _read_header(folder: Location) -> bytes:
         raise FileNotFoundError(f"There is no pack at {folder} ({error})") from None
 
 
-def _read_index(folder: Location, header: Header) -> pa.Table:
+def read_index_file(folder: Location, index: File) -> bytes | None:
+    """The bytes of an index, wherever a commit has got to, or ``None`` if they are lost."""
     published = folder / INDEX_NAME
     # The staged copy is deleted once it is published, which can happen between two reads.
-    for location in (published, staged_index(folder, header.index), published):
-        try:
-            data = read(location, limit=None)
-        except FileNotFoundError:
-            continue
-        if header.index.matches([data]):
-            break
-    else:
-        raise DataError(f"{published} is missing or fails its checksum. Copy or pack it again.")
+    for location in (published, staged_index(folder, index), published):
+        with contextlib.suppress(FileNotFoundError):
+            if index.matches([data := read(location, limit=None)]):
+                return data
+    return None
+
+
+def _read_index(folder: Location, header: Header) -> pa.Table:
+    where = folder / INDEX_NAME
+    if (data := read_index_file(folder, header.index)) is None:
+        raise DataError(f"{where} is missing or fails its checksum. Copy or pack it again.")
     try:
         # Arrow's threads would each keep memory of their own.
         index = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-        index.select(["id", "split", POSITION, *storage_columns(header.fields)])
-    except (pa.ArrowException, KeyError, OSError) as error:
-        raise DataError(f"{published} is not the index of this pack: {error}") from None
+        _check_columns(index, header)
+        _check_places(index, header)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{where} is not the index of this pack: {error}.") from None
     return index
 
 
+def _check_columns(index: pa.Table, header: Header) -> None:
+    for name in ("id", "split", POSITION, *storage_columns(header.fields)):
+        if index.column_names.count(name) != 1:
+            raise ValueError(f"it needs one column {name!r}")
+        kind = index[name].type
+        if name in ("id", "split"):
+            fits = kind == pa.string()
+        else:
+            fits = pa.types.is_integer(kind) or (
+                name.endswith((".min", ".max")) and pa.types.is_floating(kind)
+            )
+        if not fits or (index[name].null_count and name != "split"):
+            raise ValueError(f"its column {name!r} is {kind}, or has nulls")
+
+
+def _check_places(index: pa.Table, header: Header) -> None:
+    """Every array lies inside its file, so that no read needs to check that."""
+    rooms = {
+        name: np.array([_value_count(shard[name]) for shard in header.shards])
+        for name in header.fields
+    }
+    for rows in index.to_batches(1 << 16):
+        shards = rows[SHARD].to_numpy()
+        if not len(rows) or shards.min() < 0 or shards.max() >= len(header.shards):
+            raise ValueError("it names a shard that is not there")
+        for name, field in header.fields.items():
+            columns = [f"{name}.offset", *shape_columns(name, field)]
+            numbers = np.array([rows[each].to_numpy() for each in columns], float)  # No overflow.
+            if numbers.min() < 0 or (numbers[0] + numbers[1:].prod(0) > rooms[name][shards]).any():
+                raise ValueError(f"it places an array {name!r} outside its shard")
+
+
+def _value_count(file: ShardFile) -> int:
+    count, rest = divmod(file.size - VALUES_START, np.dtype(file.dtype).itemsize)
+    if rest:
+        raise ValueError(f"{file.name} does not hold whole values of {file.dtype}")
+    return count
+
+
 def _check_sizes(folder: Location, header: Header) -> None:
-    sizes = listing(folder)
-    for name, file in header.files.items():
-        try:
-            found = sizes.get(name) or size(folder / name)  # Not every store can list.
-        except FileNotFoundError:
-            raise DataError(f"{folder / name} is missing. Copy or pack it again.") from None
+    sizes: dict[str, int | DataError | None] = {}
+    with contextlib.suppress(PermissionError):  # Not everyone who may read may list.
+        sizes.update(listing(folder))
+    files = header.files
+    unlisted = [name for name in files if not sizes.get(name)]
+    sizes.update(zip(unlisted, read_each([folder / name for name in unlisted], size), strict=True))
+    for name, file in files.items():
+        if not isinstance(found := sizes[name], int):
+            raise DataError(f"{folder / name} is missing. Copy or pack it again.")
         if found != file.size:
             fault = "is cut short" if found < file.size else "is too long"
             raise DataError(

@@ -65,7 +65,11 @@ class PackJob:
 
         store_clips = StoreClips(folder, loader, self._skips)
         outcomes = run_tasks(store_clips, tasks(), self._executor, [folder, *reads])
-        with progress_bar("Packing", total) as bar, contextlib.closing(outcomes):
+        with (
+            self._destination.watching_rivals(),
+            progress_bar("Packing", total) as bar,
+            contextlib.closing(outcomes),
+        ):
             for outcome in outcomes:
                 count, first_name = started.popleft()
                 self._stored.extend(outcome.stored, first_name)
@@ -108,6 +112,8 @@ class PackJob:
             cause = next(iter(self._faults.values()), None)
             why = f"every item is bad. The first: {cause}" if cause else "the source has no items."
             raise DataError(f"No pack was written at {folder}: {why}")
+        if POSITION in rows.column_names:
+            raise DataError(f"The column name {POSITION!r} is reserved. Rename it.")
         rows = rows.append_column(POSITION, pa.array(split_positions(rows["split"])))
         places = (np.cumsum(is_stored) - 1)[clips[is_kept]]
         index = build_index(rows.filter(is_kept), self._stored, pa.array(places))

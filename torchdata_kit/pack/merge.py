@@ -24,6 +24,7 @@ from torchdata_kit.pack.shards import Stored
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
 from torchdata_kit.storage.publishing import publish
 from torchdata_kit.storage.reading import read_chunks
+from torchdata_kit.storage.requests import concurrently
 
 
 def merge_packs(
@@ -45,11 +46,11 @@ def merge_packs(
     if not folders:
         raise ConfigError("sources is empty: there are no packs to merge.")
     destination = Destination(Location.of(dest, storage_options), overwrite)
-    headers, indexes = zip(*map(open_pack, folders), strict=True)
+    headers, indexes = zip(*concurrently(open_pack, folders), strict=True)
 
-    stored = Stored()
+    stored, expected = Stored(), _traits(headers[0], indexes[0])
     for folder, header, index in zip(folders, headers, _renumbered(indexes), strict=True):
-        _check_alike(folder, header, folders[0], headers[0])
+        _check_alike(folder, _traits(header, index), folders[0], expected)
         stored.extend(Stored(dict(header.fields), list(header.shards), [index]), folder)
     _check_rows(folders, indexes)
     index = join_tables(stored.tables)
@@ -62,7 +63,11 @@ def merge_packs(
     copy = partial(_copy, destination.folder)
     results = run_tasks(copy, copies.values(), executor, [destination.folder, *folders])
     kept = set()
-    with progress_bar("Merging", len(copies), "file") as bar, contextlib.closing(results):
+    with (
+        destination.watching_rivals(),
+        progress_bar("Merging", len(copies), "file") as bar,
+        contextlib.closing(results),
+    ):
         for name, was_there in zip(copies, results, strict=True):
             kept.update([name] * was_there)
             bar.update()
@@ -75,7 +80,7 @@ def _renumbered(indexes: Sequence[pa.Table]) -> Iterator[pa.Table]:
     """Let each split's positions run on from one pack to the next, so that masks differ."""
     counts: dict[str | None, int] = {}
     for index in indexes:
-        positions = np.array(index[POSITION])
+        positions = index[POSITION].to_numpy().astype(np.int64)
         for split in pc.unique(index["split"]).to_pylist():
             rows = rows_of_split(index["split"], split)
             positions[rows] += counts.get(split, 0)
@@ -83,8 +88,21 @@ def _renumbered(indexes: Sequence[pa.Table]) -> Iterator[pa.Table]:
         yield index.set_column(index.column_names.index(POSITION), POSITION, pa.array(positions))
 
 
-def _check_alike(folder: Location, header: Header, first_folder: Location, first: Header) -> None:
-    ours, theirs = ({"kind": each.kind, **each.metadata} for each in (header, first))
+def _traits(header: Header, index: pa.Table) -> dict[str, Any]:
+    """What packs must share. The widths of integers may differ, as they do between shards."""
+    fields = {
+        name: f"{field.dtype if field.order == 'C' else 'integers'} with {field.ndim} axes"
+        for name, field in header.fields.items()
+    }
+    traits = {"kind": header.kind, "fields": fields, **header.metadata}
+    if header.kind == "mel":  # Without a recipe, nothing else says so.
+        traits["number of bands"] = index["mel.dim0"][0].as_py()
+    return traits
+
+
+def _check_alike(
+    folder: Location, ours: dict[str, Any], first_folder: Location, theirs: dict[str, Any]
+) -> None:
     for key in {**ours, **theirs}:
         if ours.get(key) != theirs.get(key):
             raise DataError(

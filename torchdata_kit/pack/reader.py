@@ -12,8 +12,8 @@ import numpy as np
 from torchdata_kit.errors import DataError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.arrays import ArrayReader
-from torchdata_kit.pack.format import INDEX_NAME, File, Header
-from torchdata_kit.pack.index import item_columns, open_pack
+from torchdata_kit.pack.format import INDEX_NAME, Header, ShardFile
+from torchdata_kit.pack.index import item_columns, open_pack, read_index_file
 from torchdata_kit.pack.rows import some_of
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
@@ -68,7 +68,9 @@ class Pack:
         return len(self._index)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = range(len(self))[operator.index(index)]
+        if not -len(self) <= (row := operator.index(index)) < len(self):
+            raise IndexError(f"There is no item {row} in a pack of {len(self):,}.")
+        row %= len(self)
         item: dict[str, Any] = self._columns.slice(row, 1).to_pylist()[0]
         fields = self._header.fields
         arrays = self._arrays.read(np.array([row]), list(fields))
@@ -87,18 +89,18 @@ class Pack:
 def damaged_files(folder: Location, header: Header, executor: Executor | None) -> list[str]:
     """The names of a pack's files that are not as its header says."""
     check_executor(executor)
-    files = {INDEX_NAME: header.index, **header.files}
-    damaged = []
+    files = header.files
+    damaged = [INDEX_NAME] if read_index_file(folder, header.index) is None else []
     with progress_bar("Verifying", len(files), "file") as bar:
-        verdicts = run_tasks(partial(_is_intact, folder), files.items(), executor, [folder])
+        verdicts = run_tasks(partial(_is_intact, folder), files.values(), executor, [folder])
         for name, is_intact in zip(files, verdicts, strict=True):
             damaged += [] if is_intact else [name]
             bar.update()
     return damaged
 
 
-def _is_intact(folder: Location, named: tuple[str, File]) -> bool:
-    return named[1].is_at(folder / named[0])
+def _is_intact(folder: Location, file: ShardFile) -> bool:
+    return file.is_at(folder / file.name)
 
 
 def pack_location(source: "PathLike | Location | Pack", options: StorageOptions) -> Location:

@@ -1,5 +1,6 @@
 """Items' ids, splits and columns, gathered into Arrow tables."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
@@ -14,6 +16,7 @@ from torchdata_kit.pack.format import split_name
 from torchdata_kit.tensors import is_tensor, to_numpy
 
 _CHUNK_ROWS = 4096
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class RowBuffer:
@@ -24,26 +27,31 @@ class RowBuffer:
         self._waiting: list[dict[str, Any]] = []
         self._types: dict[str, pa.DataType] = {}
         self._seen: set[tuple[str, type]] = set()
+        self._offered: dict[tuple[str, type], pa.DataType] = {}
 
     def checked(self, id: object, split: object, columns: Mapping[str, Any]) -> dict[str, Any]:
-        """A row that ``append`` will take. A column that cannot be stored is refused now."""
+        """A row for the next ``append``, which cannot fail. Until then, nothing has changed."""
         row: dict[str, Any] = {"id": item_id(id), "split": None}
         if split is not None:
-            if not isinstance(split, str) or not split.strip():
+            if not isinstance(split, str) or not split.strip() or not _is_plain(str(split)):
                 raise DataError(f"Item {id!r}: split must be a name, but is {split!r}.")
             row["split"] = split_name(split.strip())
+        self._offered = {}
         for name, value in columns.items():
             if is_tensor(value) or isinstance(value, (np.ndarray, np.generic)):
-                value = to_numpy(value).tolist()
-            row[name] = value
-            is_nested = isinstance(value, (list, tuple, dict, set))
-            if is_nested or (name, type(value)) not in self._seen:
+                array = to_numpy(value)
+                # As Python values, times in nanoseconds would be bare integers.
+                value = value if array.dtype.kind in "mM" else array.tolist()
+            if (name, type(value)) not in self._seen or not _is_plain(value):
                 scalar = self._checked_value(name, value, id)
-                # A copy, as the caller may go on to change a list.
-                row[name] = scalar.as_py() if is_nested else value
+                self._offered[name, type(value)] = scalar.type
+                value = scalar.as_py()  # A copy, as the caller may go on to change a list.
+            row[name] = value
         return row
 
     def append(self, row: dict[str, Any]) -> None:
+        self._types.update({name: kind for (name, _), kind in self._offered.items()})
+        self._seen.update(self._offered)
         self._waiting.append(row)
         if len(self._waiting) >= _CHUNK_ROWS:
             self._flush()
@@ -54,41 +62,49 @@ class RowBuffer:
         return join_tables(self._tables)
 
     def _checked_value(self, name: str, value: object, id: object) -> pa.Scalar:
+        """The value, in the type that its column has once it holds it."""
         try:
             if not isinstance(name, str):
                 raise TypeError("its name is not a string")
             if name.startswith("pack."):
                 raise ValueError("names that start with 'pack.' are reserved")
-            scalar = pa.scalar(value)
-            types = (self._types.get(name, pa.null()), scalar.type)
+            if isinstance(value, set):
+                raise TypeError("a set has no order")
+            known = self._types.get(name)
+            types = (pa.null() if known is None else known, pa.scalar(value).type)
+            if {pa.string(), pa.binary()} == set(types):
+                raise TypeError("it would mix text and bytes")
             schemas = [pa.schema([(name, each)]) for each in types]
-            self._types[name] = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+            schema = pa.unify_schemas(schemas, promote_options="permissive")
+            if known is None or schema.types[0] != known:
+                self._check_widening(name, schema)
+            return pa.scalar(value, schema.types[0])
         except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
             raise DataError(
                 f"Item {id!r}: the column {name!r} cannot hold this {type(value).__name__} "
                 f"({error}). Give it values of one plain type, or leave it out."
             ) from None
-        self._seen.add((name, type(value)))
-        return scalar
+
+    def _check_widening(self, name: str, schema: pa.Schema) -> None:
+        """Raise unless Parquet has the column's new type, and its values so far fit it."""
+        empty = schema.empty_table()
+        pq.write_table(empty, pa.MockOutputStream())
+        pa.array([row.get(name) for row in self._waiting], schema.types[0])
+        earlier = [table.select([name]) for table in self._tables if name in table.column_names]
+        pa.concat_tables([*earlier, empty], promote_options="permissive")
 
     def _flush(self) -> None:
         rows, self._waiting = self._waiting, []
-        columns = {}
-        for name, kind in {"id": pa.string(), "split": pa.string(), **self._types}.items():
-            try:
-                columns[name] = pa.array([row.get(name) for row in rows], kind)
-            except (pa.ArrowException, OverflowError, UnicodeError) as error:
-                items = f"{rows[0]['id']!r} to {rows[-1]['id']!r}"
-                raise DataError(
-                    f"Items {items}: the column {name!r} has a bad value: {error}."
-                ) from None
-        self._tables.append(pa.table(columns))
+        types = {"id": pa.string(), "split": pa.string(), **self._types}
+        columns = [pa.array([row.get(name) for row in rows], kind) for name, kind in types.items()]
+        self._tables.append(pa.table(columns, list(types)))
 
 
 def item_id(id: object) -> str:
     """An id as the string that is stored."""
-    if isinstance(id, bool) or not isinstance(id, (str, Integral)) or id == "":
-        raise DataError(f"An item's id must be a string or an integer, but one is {id!r}.")
+    is_named = isinstance(id, (str, Integral)) and not isinstance(id, bool) and id != ""
+    if not is_named or not _is_plain(str(id)):
+        raise DataError(f"An item's id must be valid text or an integer, but one is {id!r}.")
     return str(id)
 
 
@@ -126,3 +142,12 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
     listed = list(names)
     more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
     return ", ".join(map(repr, listed[:most])) + more
+
+
+def _is_plain(value: object) -> bool:
+    """Whether a column that took one value of this type is sure to take this one."""
+    if type(value) is str:
+        return value.isascii() or not _SURROGATE.search(value)
+    if type(value) is int:
+        return abs(value) <= 1 << 53  # Its column may hold floats.
+    return value is None or type(value) in (float, bool, bytes)

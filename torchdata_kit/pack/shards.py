@@ -1,6 +1,5 @@
 """Turn items' arrays into shard files."""
 
-import io
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,11 +13,11 @@ from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import (
     SHARD,
     SHARD_BYTES,
+    VALUES_START,
     Field,
     File,
     Shard,
     ShardFile,
-    join_fields,
     shape_columns,
 )
 from torchdata_kit.storage.location import Location
@@ -72,7 +71,11 @@ class ShardWriter:
     def add(self, arrays: Mapping[str, Any], where: object) -> None:
         """Take a copy of one item's arrays, or refuse them all. ``where`` names the item."""
         checked = checked_arrays(arrays, where)
-        fields = {name: _field_of(array) for name, array in checked.items()}
+        for name, array in checked.items():
+            if not array.size and isinstance(arrays[name], (list, tuple)):  # `[]` has no dtype.
+                known = self._stored.fields.get(name)
+                checked[name] = array.astype(known.dtype if known else np.int64)
+        fields = {name: Field.of(array.dtype.name, array.ndim) for name, array in checked.items()}
         joined = join_fields(self._stored.fields, fields, where)
         narrowed = {name: _narrowed(array, name, where) for name, array in checked.items()}
         self._stored.fields = joined
@@ -116,10 +119,7 @@ class ShardWriter:
         self._waiting, self._waiting_bytes = {}, 0
 
     def _write(self, values: NDArray[Any]) -> ShardFile:
-        header = io.BytesIO()
-        description = {"descr": values.dtype.str, "fortran_order": False, "shape": values.shape}
-        np.lib.format.write_array_header_1_0(header, description)  # type: ignore[no-untyped-call,unused-ignore]
-        pieces = (header.getvalue(), values.view(np.uint8).data)
+        pieces = (_npy_header(values), values.view(np.uint8).data)
         content = File.of(*pieces)
         file = ShardFile(content.size, content.crc32, content.digest, values.dtype.name)
         if isinstance(self._folder, dict):
@@ -151,6 +151,33 @@ def checked_arrays(arrays: Mapping[str, Any], where: object) -> Arrays:
     return checked
 
 
+def join_fields(
+    known: Mapping[str, Field], other: Mapping[str, Field], where: object
+) -> dict[str, Field]:
+    """The fields that hold both, given that ``where`` brings ``other``."""
+    if not known:
+        return dict(other)
+    if known.keys() != other.keys():
+        raise DataError(
+            f"{where} has the arrays {sorted(other)}, but what came before has {sorted(known)}. "
+            "Every item of a pack needs the same arrays."
+        )
+    joined = dict(known)
+    for name, new in other.items():
+        first = known[name]
+        if new == first:
+            continue
+        if (new.ndim, new.order) != (first.ndim, first.order):
+            raise DataError(
+                f"{where}: the array {name!r} is {new.dtype} with {new.ndim} axes, but in "
+                f"what came before it is {first.dtype} with {first.ndim}."
+            )
+        dtype = np.promote_types(new.dtype, first.dtype)
+        is_widened = new.order == "F" and dtype.kind == "f"  # uint64 with a signed type
+        joined[name] = Field("int64" if is_widened else dtype.name, first.ndim, first.order)
+    return joined
+
+
 def narrowest_integer(low: int, high: int) -> np.dtype[Any]:
     """The smallest dtype that holds ``low..high``."""
     for dtype, least, most in _INTEGERS:
@@ -159,9 +186,11 @@ def narrowest_integer(low: int, high: int) -> np.dtype[Any]:
     raise OverflowError(f"{low}..{high} does not fit in 64 bits")
 
 
-def _field_of(array: NDArray[Any]) -> Field:
-    # Integers are tokens, which are cut along time: so time is their slowest axis.
-    return Field(array.dtype.name, array.ndim, "C" if array.dtype.kind == "f" else "F")
+def _npy_header(values: NDArray[Any]) -> bytes:
+    """Written here, since NumPy promises neither its header's size nor its bytes."""
+    text = f"{{'descr': '{values.dtype.str}', 'fortran_order': False, 'shape': ({len(values)},), }}"
+    room = VALUES_START - 10
+    return b"\x93NUMPY\1\0" + room.to_bytes(2, "little") + f"{text:{room - 1}}\n".encode()
 
 
 def _narrowed(array: NDArray[Any], name: str, where: object) -> tuple[NDArray[Any], float, float]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from torchdata_kit import __version__
 from torchdata_kit.errors import DataError, with_advice
-from torchdata_kit.pack.format import SHARD_BYTES, UNFINISHED, Field, File, parse_shard
+from torchdata_kit.pack.format import SHARD_BYTES, UNFINISHED, File, parse_fields, parse_shard
 from torchdata_kit.pack.shards import ITEM_OVERHEAD_BYTES, Arrays, ShardWriter, Stored
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
@@ -156,7 +156,7 @@ def _parse_receipt(data: bytes) -> Outcome:
         raise ValueError("a damaged receipt")
     table = pa.ipc.open_stream(body).read_all()
     facts = json.loads(table.schema.metadata[b"facts"])
-    fields = {name: Field(**each) for name, each in facts["fields"].items()}
+    fields = parse_fields(facts["fields"])
     shards = [parse_shard(shard, fields) for shard in facts["shards"]]
     faults = {int(number): cause for number, cause in facts["faults"].items()}
     return Outcome(Stored(fields, shards, [table.replace_schema_metadata()]), faults, was_kept=True)

@@ -1,5 +1,6 @@
 """Write a pack one item at a time."""
 
+import re
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
@@ -13,6 +14,8 @@ from torchdata_kit.pack.index import build_index
 from torchdata_kit.pack.rows import RowBuffer, split_positions
 from torchdata_kit.pack.shards import ShardWriter
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
+
+_STORAGE_PART = re.compile(r"\.(offset|crc32|min|max|length|dim[0-9]+)\Z")
 
 
 class PackWriter:
@@ -43,11 +46,16 @@ class PackWriter:
         row = self._rows.checked(id, split, columns)
         if row["id"] in self._ids:
             raise DataError(f"The id {row['id']!r} is repeated. Every item needs its own.")
-        if isinstance(arrays, Mapping) and (both := sorted(row.keys() & arrays.keys())):
-            raise DataError(f"Item {id!r}: {both[0]!r} names both an array and a column.")
+        if isinstance(arrays, Mapping):
+            for name in row:  # Now, rather than after the last item.
+                if name in arrays or _STORAGE_PART.sub("", name) in arrays:
+                    raise DataError(f"Item {id!r}: the column name {name!r} is taken by an array.")
         try:
-            self._shards.add(arrays, f"Item {row['id']!r}")
-        except OSError:
+            with self._destination.watching_rivals():
+                self._shards.add(arrays, f"Item {row['id']!r}")
+        except DataError:
+            raise
+        except BaseException:
             self._is_open = False  # The shard's other items would be lost if writing went on.
             raise
         self._rows.append(row)
@@ -66,6 +74,7 @@ class PackWriter:
         if not was_open or not self._ids:
             cause = "no item was added" if was_open else "writing failed, or had already ended"
             raise DataError(f"No pack was written at {self._destination.folder}: {cause}.")
-        stored, rows = self._shards.finish(), self._rows.table()
+        with self._destination.watching_rivals():
+            stored, rows = self._shards.finish(), self._rows.table()
         rows = rows.append_column(POSITION, pa.array(split_positions(rows["split"])))
         self._destination.commit("arrays", {}, stored, build_index(rows, stored))
