@@ -1,4 +1,4 @@
-"""Decode, mix and resample audio."""
+"""Scale, mix and resample waves."""
 
 from typing import Any
 
@@ -10,6 +10,9 @@ from torchdata_kit.errors import DataError
 from torchdata_kit.storage.reading import MAX_ITEM_BYTES
 
 Wave = npt.NDArray[np.float32]
+
+# Far beyond any recording, and far below where a spectrum would overflow.
+_LOUDEST = 1e6
 
 
 def as_float(samples: npt.NDArray[Any]) -> Wave:
@@ -23,6 +26,17 @@ def as_float(samples: npt.NDArray[Any]) -> Wave:
         f"A wave must be an array [..., N] of floats, int16 or int32, but this is {samples.dtype} "
         f"of shape {list(samples.shape)}."
     )
+
+
+def mono(channels: Wave, rate: int, target: int) -> Wave:
+    """A clip ``[channels, N]`` as one finite wave ``[M]`` at the target rate."""
+    if not channels.size:
+        raise DataError("the audio has no samples.")
+    if not (peak := max(channels.max(), -channels.min())) < _LOUDEST:
+        raise DataError(f"the audio holds {'NaN' if np.isnan(peak) else peak}, which is no sample.")
+    # Much faster than a mean over the channel axis, whose samples lie side by side.
+    wave = sum(channels[1:], channels[0]) / np.float32(len(channels))
+    return resample(wave, rate, target)
 
 
 def resampled_length(samples: int, rate: int, target: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from torchdata_kit.errors import ConfigError, require_choice, require_int, require_number
+from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,10 @@ class MelRecipe:
         return np.asarray(weights * 2 / (right - left) if self.norm else weights, np.float32)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, MelRecipe) and self._values() == other._values()
+        return isinstance(other, MelRecipe) and self._spelled_out() == other._spelled_out()
 
     def __hash__(self) -> int:
-        return hash(self._values())
+        return hash(tuple(self._spelled_out().values()))
 
     def __str__(self) -> str:
         return next((name for name, preset in PRESETS.items() if preset == self), repr(self))
@@ -124,13 +124,31 @@ class MelRecipe:
             name
         )
 
-    def _values(self) -> tuple[object, ...]:
-        return tuple(self._explicit(field.name) for field in fields(self))
+    def _spelled_out(self) -> dict[str, Any]:
+        return {field.name: self._explicit(field.name) for field in fields(self)}
 
 
 def as_recipe(recipe: MelRecipe | str) -> MelRecipe:
     """A recipe, given itself or a preset's name."""
     return recipe if isinstance(recipe, MelRecipe) else MelRecipe.preset(recipe)
+
+
+def stored_recipe(
+    metadata: Mapping[str, Any], given: MelRecipe | None, where: object
+) -> MelRecipe | None:
+    """The recipe of a pack with this metadata, which must be the given one if both are known."""
+    if metadata.get("recipe") is None:
+        return given
+    try:
+        stored = MelRecipe(**metadata["recipe"])
+    except (ConfigError, TypeError) as error:
+        raise DataError(f"{where} has a recipe that this release cannot read: {error}") from None
+    if given is not None and given != stored:
+        raise ConfigError(
+            f"{where} was made with the recipe {stored}, but is opened with {given}. "
+            "Leave recipe out, or pack the audio again."
+        )
+    return stored
 
 
 # Slaney's scale is linear up to 1 kHz, which is 15 mels, and logarithmic above.

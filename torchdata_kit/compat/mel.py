@@ -1,0 +1,233 @@
+"""The original mel script's dataset classes, on top of ``MelSpecDataset``."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from torchdata_kit.batching.batch import BatchCollate, Item
+from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
+from torchdata_kit.batching.keys import Keys
+from torchdata_kit.batching.source import Record, Rows
+from torchdata_kit.errors import DataError, require_choice
+from torchdata_kit.mel.dataset import MelSpecDataset, owned
+from torchdata_kit.mel.manifest import Manifest, read_manifest
+from torchdata_kit.mel.paths import PathMap
+from torchdata_kit.mel.sources import FileSource
+from torchdata_kit.storage.columns import TEXT
+from torchdata_kit.storage.location import PathLike, StorageOptions
+
+_VALID_SIZE = 100
+
+
+@dataclass(frozen=True)
+class _Collater(BatchCollate):
+    mels: LengthCollate
+
+    _keys = ("image", "caption", "f_name")
+
+    def _join(self, items: list[Item]) -> dict[str, Any]:
+        batch: dict[str, Any] = {
+            key: [item[key] for item in items] for key in self._keys if key in items[0]
+        }
+        batch["image"], _ = self.mels._with_lengths(batch["image"], torch.float32)
+        if isinstance(items[0]["caption"], Mapping):
+            captions = batch["caption"]
+            batch["caption"] = {key: [each[key] for each in captions] for key in captions[0]}
+        return batch
+
+
+class JoinManifestSpecs(MelSpecDataset):
+    """Items are ``{"image", "caption": {"ori_caption", "struct_caption"}}``, and ``f_name`` in test.
+
+    ``main_spec_dir_path`` is one or more folders of manifests, separated by commas. Validation is
+    their first 100 rows, training is the rest, and test is all. A bad item is skipped.
+    """
+
+    _has_struct_caption = True
+
+    def __init__(
+        self,
+        split: str,
+        main_spec_dir_path: Any,
+        other_spec_dir_path: Any = "",
+        mel_num: int = 80,
+        mode: str = "pad",
+        spec_crop_len: int = 1248,
+        pad_value: float = -5,
+        drop: float = 0,
+        *,
+        path_map: PathMap = None,
+        storage_options: StorageOptions = None,
+        **kwargs: Any,
+    ) -> None:
+        self.split = require_choice("split", split, ("train", "valid", "val", "validation", "test"))
+        self.collate_mode = require_choice("mode", mode, ("pad", "tile"))
+        self.max_batch_len, self.min_batch_len, self.min_factor = spec_crop_len, 64, 4
+        self.mel_num, self.pad_value, self.drop = mel_num, pad_value, drop
+        if other_spec_dir_path:
+            warnings.warn(
+                "other_spec_dir_path is not used, as in the original. To train on both, pass a "
+                "list of sources to MelSpecDataset, and its groups to the sampler.",
+                stacklevel=2,
+            )
+        folders = main_spec_dir_path
+        if isinstance(folders, (str, os.PathLike)):
+            folders = folders.split(",") if isinstance(folders, str) else [folders]
+        folders = [each.strip() if isinstance(each, str) else each for each in folders]
+        manifest = read_manifest([*filter(None, folders)], False, path_map, "skip", storage_options)
+        rows = _split_rows(manifest, split)
+        source = FileSource(
+            _numbered(manifest) if split == "test" else manifest, rows, rows - rows[0], None, "skip"
+        )
+        super().__init__(
+            source,
+            split,
+            collate=self._mel_collate(),
+            max_frames=spec_crop_len,
+            caption_dropout=drop,
+            on_error="skip",
+        )
+        self.collate = _Collater(self._mels)
+
+    @property
+    def dataset(self) -> Any:
+        """The split's rows, as a DataFrame."""
+        return self.table
+
+    def collater(self, inputs: Iterable[Item]) -> dict[str, Any]:
+        """The batch, padded or tiled to a multiple of 4 frames, and to at least 64."""
+        return _Collater(self._mel_collate())(inputs)
+
+    def ordered_indices(self) -> list[int]:  # type: ignore[override]
+        """Indices, shortest item first."""
+        durations = self._durations()
+        # Not a stable sort: this is the one that orders ties as the original does.
+        return list(np.argsort(self.frames if durations is None else durations).tolist())
+
+    def _mel_collate(self) -> PadCollate | TileCollate:
+        collate = PadCollate(self.pad_value) if self.collate_mode == "pad" else TileCollate()
+        return replace(
+            collate,
+            min_len=self.min_batch_len,
+            max_len=self.max_batch_len,
+            multiple_of=self.min_factor,
+        )
+
+    def _build(
+        self, records: list[Record], keys: Keys
+    ) -> tuple[dict[str, Any], Callable[[], list[Item]]]:
+        views = []
+        for view in self._views(records, keys, self.max_batch_len, self.drop):
+            caption = view["caption"]
+            if self._has_struct_caption:
+                caption = {"ori_caption": caption, "struct_caption": view["struct_caption"]}
+            name = {"f_name": view["name"]} if self.split == "test" else {}
+            views.append({"image": view["mel"], "caption": caption, **name})
+        return self.collate._join(views), lambda: [{**v, "image": owned(v["image"])} for v in views]
+
+
+class JoinSpecsTrain(JoinManifestSpecs):
+    """Every row but the first 100."""
+
+    def __init__(self, specs_dataset_cfg: Mapping[str, Any]) -> None:
+        super().__init__("train", **specs_dataset_cfg)
+
+
+class JoinSpecsValidation(JoinManifestSpecs):
+    """The first 100 rows."""
+
+    def __init__(self, specs_dataset_cfg: Mapping[str, Any]) -> None:
+        super().__init__("valid", **specs_dataset_cfg)
+
+
+class JoinSpecsTest(JoinManifestSpecs):
+    """Every row, with its name numbered."""
+
+    def __init__(self, specs_dataset_cfg: Mapping[str, Any]) -> None:
+        super().__init__("test", **specs_dataset_cfg)
+
+
+class JoinManifestSpecs_Caption(JoinManifestSpecs):
+    """As ``JoinManifestSpecs``, but ``caption`` is the plain caption, a string."""
+
+    _has_struct_caption = False
+
+
+class JoinSpecsTrain_Caption(JoinManifestSpecs_Caption):
+    """Every row but the first 100."""
+
+    def __init__(self, specs_dataset_cfg: Mapping[str, Any]) -> None:
+        super().__init__("train", **specs_dataset_cfg)
+
+
+class JoinSpecsValidation_Caption(JoinManifestSpecs_Caption):
+    """The first 100 rows."""
+
+    def __init__(self, specs_dataset_cfg: Mapping[str, Any]) -> None:
+        super().__init__("valid", **specs_dataset_cfg)
+
+
+class JoinSpecsTest_Caption(JoinManifestSpecs_Caption):
+    """Every row, with its name numbered."""
+
+    def __init__(self, specs_dataset_cfg: Mapping[str, Any]) -> None:
+        super().__init__("test", **specs_dataset_cfg)
+
+
+class TestManifest(JoinManifestSpecs):
+    """Every row of one manifest, with its name numbered. Captions are never dropped."""
+
+    __test__ = False  # For pytest, in a user's test that imports it.
+
+    def __init__(
+        self,
+        manifest: PathLike,
+        mel_num: int = 80,
+        mode: str = "pad",
+        spec_crop_len: int = 1248,
+        pad_value: float = -5,
+        **kwargs: Any,
+    ) -> None:
+        used = {key: kwargs.get(key) for key in ("path_map", "storage_options")}
+        super().__init__("test", [manifest], "", mel_num, mode, spec_crop_len, pad_value, **used)
+
+
+def _split_rows(manifest: Manifest, split: str) -> Rows:
+    rows = np.arange(len(manifest.rows))
+    held_out, rest = rows[:_VALID_SIZE], rows[_VALID_SIZE:]
+    chosen = {"train": rest, "test": rows}.get(split, held_out)
+    if not len(chosen):
+        raise DataError(
+            f"{manifest.where} has {len(rows)} rows, and the first {_VALID_SIZE} are validation, "
+            f"so {split!r} is empty. MelSpecDataset takes a smaller valid_size."
+        )
+    if split != "test" and (
+        leaks := len(manifest.paths.sharing_a_clip_with(held_out)) - len(held_out)
+    ):
+        warnings.warn(
+            f"{leaks:,} training rows have a clip that is also in validation: the split is by "
+            "row, as in the original, and leaks. MelSpecDataset leaves those rows out.",
+            stacklevel=3,
+        )
+    return chosen
+
+
+def _numbered(manifest: Manifest) -> Manifest:
+    """Names gain ``_0``, ``_1``, ..., which tell the rows of one clip apart."""
+    rows = manifest.rows
+    names = rows["name"].combine_chunks()
+    labels = names.dictionary_encode().indices.to_numpy()
+    order = np.argsort(labels, kind="stable")
+    counts = np.empty(len(order), np.int64)
+    counts[order] = np.arange(len(order)) - np.searchsorted(labels[order], labels[order])
+    names = pc.binary_join_element_wise(names, pa.array(counts).cast(TEXT), pa.scalar("_", TEXT))
+    for column in ("id", "name"):
+        rows = rows.set_column(rows.column_names.index(column), column, names)
+    return replace(manifest, rows=rows)

@@ -1,0 +1,235 @@
+"""Batches of mel spectrograms with their captions."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from torchdata_kit.batching.batch import BatchCollate, Item
+from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
+from torchdata_kit.batching.dataset import BatchedDataset, LongerItemError, Transform
+from torchdata_kit.batching.keys import Keys, uniforms
+from torchdata_kit.batching.source import Record, Rows, Source, as_sources
+from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
+from torchdata_kit.mel import npy
+from torchdata_kit.mel.audio import as_float, mono
+from torchdata_kit.mel.clips import ClipReader
+from torchdata_kit.mel.paths import PathMap, checked_path_map
+from torchdata_kit.mel.recipes import MelRecipe, as_recipe
+from torchdata_kit.mel.rows import TEXTS
+from torchdata_kit.mel.sources import FileSource, MelSource, Opener
+from torchdata_kit.pack.arrays import checked_cache
+from torchdata_kit.pack.shards import checked_arrays
+from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.location import StorageOptions
+
+# Silence in Make-An-Audio's mels, for files whose recipe nobody named.
+_USUAL_SILENCE = -5.0
+_HEADERS_FOR_A_REPR = 1000
+
+
+@dataclass(frozen=True)
+class MelCollate(BatchCollate):
+    """Items become ``{"mel": [B, n_mels, W], "mel_lens": [B]}`` and lists of their strings."""
+
+    mels: LengthCollate
+
+    _keys = ("mel", *TEXTS)
+
+    def _join(self, items: list[Item]) -> dict[str, Any]:
+        mel, lengths = self.mels._with_lengths([item["mel"] for item in items], torch.float32)
+        texts = {key: [item[key] for item in items] for key in TEXTS if key in items[0]}
+        return {"mel": mel, "mel_lens": torch.from_numpy(np.array(lengths, np.int64)), **texts}
+
+
+class MelSpecDataset(BatchedDataset):
+    """Mel spectrograms with captions, from a pack, from ``.npy`` files or from audio.
+
+    ``dataset[i]`` is ``{"mel": float32 [n_mels, T], "caption", "struct_caption", "name"}``.
+
+    Args:
+        source: a pack, a manifest, a folder of ``*.tsv`` manifests, a DataFrame, or a list of
+            these. With ``recipe``, also a folder of audio files or LJSpeech's ``metadata.csv``.
+        split: ``None`` is every row. Without a ``split`` column, ``"validation"`` is the first
+            ``valid_size`` rows, and ``"train"`` is the rest, less the validation clips.
+        recipe: a ``MelRecipe`` or a preset's name. Rows with an ``audio_path`` then use that.
+        collate: a ``PadCollate`` or ``TileCollate``. The default pads with silence.
+        max_frames: longer items are cut, from their ``"start"`` or at ``"random"`` (``crop``).
+        caption_dropout: the chance that both captions become ``""``.
+        path_map: moves prefixes of a manifest's paths: ``{"/old": "/new"}``.
+        columns: columns, or further arrays of a pack, to add to items and batches.
+        transform: ``transform(record, rng)`` returns the record, with its ``mel`` or ``audio``.
+        seed: with the epoch and an item's position, it decides the item's crop and dropout.
+        on_error: ``"skip"`` leaves a bad item out of its batch, and logs it.
+        cache: where a remote pack's shards are kept.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        split: str | None = None,
+        *,
+        recipe: MelRecipe | str | None = None,
+        collate: PadCollate | TileCollate | None = None,
+        max_frames: int | None = None,
+        crop: str = "start",
+        caption_dropout: float = 0.0,
+        valid_size: int = 100,
+        path_map: PathMap = None,
+        columns: Sequence[str] = (),
+        transform: Transform | None = None,
+        seed: int = 0,
+        on_error: str = "raise",
+        cache: Cache | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        super().__init__(split, columns, transform, seed, on_error)
+        if collate is not None and not (
+            isinstance(collate, LengthCollate) and collate.axis in (-1, 1)
+        ):
+            raise ConfigError(
+                f"collate must be a PadCollate() or TileCollate() along time, but is {collate!r}."
+            )
+        if taken := {"mel", "mel_lens", "audio"}.intersection(self._columns):
+            raise ConfigError(f"The column {taken.pop()!r} has the name of one of a batch's keys.")
+        self._max_frames = None if max_frames is None else require_int("max_frames", max_frames, 1)
+        self._crops_at_random = require_choice("crop", crop, ("start", "random")) == "random"
+        self._dropout = require_number("caption_dropout", caption_dropout, 0, 1)
+        checked_path_map(path_map)
+        opener = Opener(
+            split=self._split or None,
+            valid_size=require_int("valid_size", valid_size, 0),
+            recipe=None if recipe is None else as_recipe(recipe),
+            path_map=path_map,
+            on_error=on_error,
+            cache=checked_cache(cache),
+            options=storage_options,
+        )
+        sources = list(map(opener.open, as_sources(source)))
+        self._recipe = _shared_recipe(sources)
+        self._use(sources)
+        silence = self._recipe.silence if self._recipe else _USUAL_SILENCE
+        self._mels: LengthCollate = collate or PadCollate(silence)
+        self.collate = MelCollate(self._mels)
+
+    @property
+    def recipe(self) -> MelRecipe | None:
+        """How the mels were made, if that was given or a pack remembers it."""
+        return self._recipe
+
+    def ordered_indices(self) -> NDArray[np.int64]:
+        """Indices, shortest item first: by ``duration`` if all have one, and else by frames."""
+        durations = self._durations()
+        return np.argsort(self.frames if durations is None else durations, kind="stable")
+
+    def _durations(self) -> NDArray[np.float64] | None:
+        durations = self._selection.gather(_durations)
+        return durations if ((durations > 0) & (durations < np.inf)).all() else None
+
+    def _widths(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
+        return self._mels.width(np.minimum(frames, self._max_frames or frames))
+
+    def _seconds(self) -> float | None:
+        if (durations := self._durations()) is not None:
+            return float(durations.sum())
+        is_loose = any(isinstance(source, FileSource) for source in self._selection.sources)
+        if self._recipe and (
+            not is_loose or "frames" in vars(self) or len(self) <= _HEADERS_FOR_A_REPR
+        ):
+            with contextlib.suppress(DataError):
+                return int(self.frames.sum()) / self._recipe.frame_rate
+        return None
+
+    def _editable(self, record: Record) -> Record:
+        if self._recipe and _has_audio(record):
+            return {"audio": record["audio"].copy(), "sample_rate": self._recipe.sample_rate}
+        return {"mel": np.array(record["mel"], np.float32, order="C")}
+
+    def _accept(self, record: Record, stored: Record) -> Record:
+        key = "audio" if _has_audio(stored) else "mel"
+        if missing := [name for name in (key, *TEXTS) if name not in record]:
+            raise ConfigError(f"transform must keep the record's {missing[0]!r}.")
+        if wrong := [name for name in TEXTS if not isinstance(record[name], str)]:
+            raise DataError(f"{wrong[0]} is {record[wrong[0]]!r:.50}, which is not a string.")
+        values = checked_arrays({key: record[key]}, "the record")[key]
+        if key == "audio" and self._recipe:
+            if values.ndim != 1 or record.get("sample_rate") not in (
+                None,
+                self._recipe.sample_rate,
+            ):
+                raise DataError(
+                    f"the audio must stay one channel at {self._recipe.sample_rate} Hz."
+                )
+            values = mono(as_float(values)[None], 1, 1)
+            record.pop("mel", None)
+        else:
+            values = values.reshape(npy.mel_shape(values.shape)).astype(np.float32)
+            values = npy.checked_values(values)
+        if values.shape[-1] > stored[key].shape[-1]:
+            raise LongerItemError(stored[key].shape[-1], values.shape[-1])
+        return {**record, key: values}
+
+    def _build(
+        self, records: list[Record], keys: Keys
+    ) -> tuple[dict[str, Any], Callable[[], list[Item]]]:
+        views = self._views(records, keys, self._max_frames, self._dropout)
+
+        def items() -> list[Item]:
+            return [{**view, "mel": torch.from_numpy(owned(view["mel"]))} for view in views]
+
+        return self.collate._join(views), items
+
+    def _views(
+        self, records: list[Record], keys: Keys, max_frames: int | None, dropout: float
+    ) -> list[Item]:
+        """The items, with mels that may still be read-only views of storage."""
+        draws = np.ones((2, len(records)))
+        if dropout or self._crops_at_random:
+            draws = uniforms(keys, 2)
+        views = []
+        for record, keep, start in zip(records, *draws.tolist(), strict=True):
+            has_audio = _has_audio(record)
+            mel = ClipReader(self._recipe).mel_of(record["audio"]) if has_audio else record["mel"]
+            if max_frames and (spare := mel.shape[1] - max_frames) > 0:
+                start = int(start * (spare + 1)) if self._crops_at_random else 0
+                mel = mel[:, start : start + max_frames]
+            caption, struct = (
+                ("", "") if keep < dropout else (record["caption"], record["struct_caption"])
+            )
+            views.append(
+                {"mel": mel, "caption": caption, "struct_caption": struct, "name": record["name"]}
+            )
+        return views
+
+
+def owned(mel: npy.Mel) -> NDArray[np.float32]:
+    """A float32 copy, so that keeping an item keeps no file and no batch."""
+    return np.array(mel, np.float32, order="C")
+
+
+def _has_audio(record: Record) -> bool:
+    return type(record.get("mel")) is not np.ndarray  # A manifest may have a column of that name.
+
+
+def _durations(source: Source, rows: Rows) -> NDArray[np.float64]:
+    if "duration" in source.table.column_names:
+        column = source.table["duration"]
+        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
+            return np.asarray(column, np.float64)[rows]
+    return np.zeros(len(rows))
+
+
+def _shared_recipe(sources: Sequence[MelSource]) -> MelRecipe | None:
+    known = [source for source in sources if source.recipe]
+    for source in known:
+        if source.recipe != known[0].recipe:
+            raise ConfigError(
+                f"{known[0].name} was made with the recipe {known[0].recipe}, but {source.name} "
+                f"with {source.recipe}. Pack them with the same one."
+            )
+    return known[0].recipe if known else None
