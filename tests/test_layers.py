@@ -1,0 +1,80 @@
+"""The package's structure: which part may import which."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import torchdata_kit
+
+PACKAGE = Path(torchdata_kit.__file__).parent
+LAYERS = [
+    {"errors"},
+    {"tensors"},
+    {"storage"},
+    {"jobs"},
+    {"pack"},
+    {"batching"},
+    {"sampling"},
+    {"codec", "mel"},
+    {"tools"},
+    {"compat"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
+
+
+def imports(source):
+    """Every module that is imported anywhere in the source, also inside functions."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def forbidden(part, source):
+    for name in imports(source):
+        package, other, *_ = [*name.split("."), "__init__"]
+        if package in ("fsspec", "s3fs", "botocore") and part != "storage":
+            yield name
+        # The command line is a user of the public names.
+        elif package == "torchdata_kit" and other != part and part not in ("cli", "__main__"):
+            if HEIGHT.get(other, HEIGHT["__init__"]) >= HEIGHT[part]:
+                yield name
+
+
+def test_imports_point_only_to_earlier_layers_and_only_storage_touches_fsspec():
+    files = [path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py")]
+    parts = {file: file.parts[0].removesuffix(".py") for file in files}
+    assert set(parts.values()) == set(HEIGHT)
+    faults = [
+        f"{file} imports {name}"
+        for file, part in parts.items()
+        for name in forbidden(part, (PACKAGE / file).read_text(encoding="utf-8"))
+    ]
+    assert faults == []
+
+
+@pytest.mark.parametrize(
+    ("part", "source"),
+    [
+        ("storage", "from torchdata_kit.pack.format import Header"),
+        ("codec", "def late():\n    import torchdata_kit.mel.recipes"),
+        ("mel", "from torchdata_kit import codec"),
+        ("tools", "from torchdata_kit import Pack"),
+        ("pack", "import fsspec"),
+    ],
+)
+def test_a_wrong_import_is_noticed(part, source):
+    assert len(list(forbidden(part, source))) == 1
+
+
+def test_importing_the_package_and_its_packers_and_merges_does_not_import_torch():
+    names = "pack_codec, pack_mels, merge_packs, merge_split_manifests, PackWriter, Pack"
+    code = f"import sys; from torchdata_kit import {names}; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
