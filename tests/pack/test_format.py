@@ -32,7 +32,9 @@ JSON = st.recursive(
     | st.floats()
     | st.text(max_size=4)
     | st.sampled_from(["C", "F", "int8", "int64", "float16", "O", "i4,(", "../x", 0, 1, 2, 10**30]),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
+    ),
     max_leaves=3,
 )
 
@@ -98,7 +100,12 @@ def test_a_newer_format_asks_for_an_upgrade_whatever_else_it_changed(pack):
 
 def test_keys_and_columns_that_a_later_release_adds_are_ignored(pack):
     def add(header):
-        for part in (header, header["index"], header["fields"]["text"], header["shards"][0]["text"]):
+        for part in (
+            header,
+            header["index"],
+            header["fields"]["text"],
+            header["shards"][0]["text"],
+        ):
             part["later"] = 1
 
     index = pq.read_table(pack / "index.parquet").append_column("pack.later", pa.array(range(6)))
@@ -166,7 +173,11 @@ def test_the_indexs_digest_cannot_lead_outside_the_pack(pack):
 
 @pytest.mark.parametrize(
     ("damage", "message"),
-    [(lambda data: data[:-1], "is cut short"), (lambda data: data + b"0", "is too long"), (None, "is missing")],
+    [
+        (lambda data: data[:-1], "is cut short"),
+        (lambda data: data + b"0", "is too long"),
+        (None, "is missing"),
+    ],
 )
 def test_opening_checks_every_shards_size(folder, small_shards, damage, message):
     files, name = files_in(write_pack(folder, clips(0))), shard_names(folder)[-1]
@@ -260,10 +271,14 @@ def test_any_pack_json_with_a_right_checksum_opens_or_gives_a_data_error(sample,
         del container[key]
     put(folder, {**files, "pack.json": signed(header)})
     with contextlib.suppress(DataError):
-        held_by(folder)
+        pack = Pack(folder)
+        pack.verify()
+        assert [item["id"] for item in pack] == list(clips(0, 2))
 
 
-@pytest.mark.parametrize("text", ["", "[]", "null", "{}", "[" * 100_000, "\0", "9" * 10_000], ids=range(7))
+@pytest.mark.parametrize(
+    "text", ["", "[]", "null", "{}", "[" * 100_000, "\0", "9" * 10_000], ids=range(7)
+)
 def test_a_pack_json_of_another_kind_is_a_data_error(pack, text):
     (pack / "pack.json").write_text(text)
     with pytest.raises(DataError, match=r"pack\.json"):

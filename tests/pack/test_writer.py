@@ -47,7 +47,9 @@ def items(draw):
         for name, (dtype, ndim) in fields.items()
     }
     splits = st.sampled_from(["train", "test", "extra"])
-    item = st.tuples(st.fixed_dictionaries(arrays), splits, st.fixed_dictionaries({}, optional=COLUMNS))
+    item = st.tuples(
+        st.fixed_dictionaries(arrays), splits, st.fixed_dictionaries({}, optional=COLUMNS)
+    )
     return draw(st.lists(item, min_size=1, max_size=6))
 
 

@@ -6,15 +6,16 @@ is done, but never takes work whose inputs have changed since.
 
 import contextlib
 import hashlib
+import importlib.metadata
 import json
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from typing import Any, Generic, Protocol, TypeVar
 
 import pyarrow as pa
 
-from torchdata_kit import __version__
 from torchdata_kit.errors import DataError, with_advice
 from torchdata_kit.pack.format import SHARD_BYTES, UNFINISHED, File, parse_fields, parse_shard
 from torchdata_kit.pack.shards import ITEM_OVERHEAD_BYTES, Arrays, ShardWriter, Stored
@@ -112,7 +113,16 @@ class StoreClips(Generic[Clip]):
     def _digest(self, clips: list[Clip]) -> str:
         files = list(dict.fromkeys(file for clip in clips for file in self.loader.files(clip)))
         versions = [str(each) for each in read_each(files, version)]
-        return _Digester().digest((__version__, self.loader, clips, versions))
+        return _Digester().digest((_release(), self.loader, clips, versions))
+
+
+@cache
+def _release() -> str | None:
+    """Another release may make other arrays from the same files."""
+    try:
+        return importlib.metadata.version("torchdata-kit")
+    except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
+        return None
 
 
 class _Digester(pickle.Pickler):
