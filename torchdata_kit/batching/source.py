@@ -60,7 +60,11 @@ class Source(ABC):
 
 
 class PackSource(Source):
-    """Rows of a pack's index. Every record has the ``main`` arrays; the first counts frames."""
+    """Rows of a pack's index. Every record has the ``main`` arrays; the first counts frames.
+
+    The index has each item's shapes and extremes. A subclass marks the rows that these make
+    doubtful, and only those are ever scanned.
+    """
 
     def __init__(
         self, name: str, index: pa.Table, reader: ArrayReader, main: Sequence[str]
@@ -69,6 +73,7 @@ class PackSource(Source):
         self.reader = reader
         self.main = list(main)
         self.arrays = tuple(field for field in reader.header.fields if field not in main)
+        self._is_doubtful: NDArray[np.bool_] | None = None
 
     def frames(self, rows: Rows) -> NDArray[Any]:
         return self.reader.shapes(self.main[0])[:, -1][rows]
@@ -82,7 +87,26 @@ class PackSource(Source):
                 column = [array.astype(self.reader.header.fields[name].dtype) for array in column]
             for record, array in zip(records, column, strict=True):
                 record[name] = array
+        if self._is_doubtful is not None:
+            for number in np.flatnonzero(self._is_doubtful[rows]):
+                try:
+                    self._check(records[number])
+                except DataError as error:
+                    records[number] = error
         return records
+
+    def faults(self) -> dict[int, str]:
+        """What is wrong with each bad row, filtered or not."""
+        rows = np.flatnonzero([] if self._is_doubtful is None else self._is_doubtful)
+        readings = ((row, self.read(np.array([row]), ())[0]) for row in rows.tolist())
+        return {row: str(reading) for row, reading in readings if isinstance(reading, DataError)}
+
+    def _doubt(self, is_doubtful: NDArray[np.bool_]) -> None:
+        self._is_doubtful = is_doubtful if is_doubtful.any() else None
+
+    @abstractmethod
+    def _check(self, record: Record) -> None:
+        """Raise a ``DataError`` if a doubtful row's arrays are bad."""
 
 
 def split_of(table: pa.Table, split: str, where: object) -> pa.Table:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from torchdata_kit import __version__
-from torchdata_kit.cli.parsing import Parser, json_object, prefix_pair, yes_or_no
+from torchdata_kit.cli.parsing import Parser, codec_config, json_object, prefix_pair, yes_or_no
 
 
 def build_parser() -> Parser:
@@ -100,6 +100,7 @@ def _check(commands: Any) -> None:
     parser.add_argument("source", help="a pack, a corpus or a manifest")
     parser.number("--max-tokens", "also summarise a sampler with this budget")
     parser.number("--num-replicas", "that sampler's number of ranks")
+    _config(parser)
     _recipe(parser)
     _path_map(parser)
     _scheduler(parser)
@@ -111,8 +112,10 @@ def _show(commands: Any) -> None:
     parser.add_argument("source", help="a pack, a corpus or a manifest")
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="such as batch.png")
     parser.flag("--split", "the split to draw")
-    _recipe(parser)
     parser.number("--max-tokens", "draw a sampler's batches under this budget")
+    _config(parser)
+    _recipe(parser)
+    _path_map(parser)
     _storage(parser)
 
 
@@ -139,6 +142,11 @@ def _packing(parser: Parser) -> None:
     parser.switch("--overwrite", "replace a finished result")
     _scheduler(parser)
     _storage(parser)
+
+
+def _config(parser: Parser) -> None:
+    fields = "fields of CodecConfig (default: fitted to the data)"
+    parser.flag("--config", fields, "JSON", type=codec_config)
 
 
 def _recipe(parser: Parser) -> None:

@@ -5,7 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from torchdata_kit.cli.printing import printable
+from torchdata_kit.errors import ConfigError
+from torchdata_kit.tools.printable import printable
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,6 +58,16 @@ def json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise argparse.ArgumentTypeError("""expected a JSON object, such as '{"anon": true}'""")
     return value
+
+
+def codec_config(text: str) -> object:
+    """A ``CodecConfig``, from a JSON object of its fields."""
+    from torchdata_kit import CodecConfig
+
+    try:
+        return CodecConfig(**json_object(text))
+    except (ConfigError, TypeError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def prefix_pair(text: str) -> tuple[str, str]:

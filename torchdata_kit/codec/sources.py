@@ -31,7 +31,7 @@ from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.rows import split_positions
 from torchdata_kit.pack.shards import ShardWriter
 from torchdata_kit.storage.cache import Cache
-from torchdata_kit.storage.location import StorageOptions
+from torchdata_kit.storage.location import Location, StorageOptions
 
 Report = Callable[[str], None]
 """Raises or logs a bad item's fault, as ``on_error`` says."""
@@ -58,19 +58,23 @@ def open_source(
     options: StorageOptions,
 ) -> CodecSource:
     """One split of a source, filtered."""
-    if isinstance(source, (str, os.PathLike, Pack)):
+    if isinstance(source, (str, os.PathLike, Location, Pack)):
         source = pack_location(source, options)
         if is_pack(source):
             header, index = open_pack(source)
             check_is_codec(header, source)
             index = split_of(index, split, source)
-            return _Packed(str(source), index, ArrayReader(source, header, index, cache), config)
+            return PackedCodes(
+                str(source), index, ArrayReader(source, header, index, cache), config
+            )
     elif not isinstance(source, TextCorpus):
         return _hold(source, split, config, report)
     return _Corpus(as_corpus(source, options), split, config)
 
 
-class _Packed(PackSource, CodecSource):
+class PackedCodes(PackSource, CodecSource):
+    """Rows of a codec pack."""
+
     def __init__(self, name: str, index: pa.Table, reader: ArrayReader, config: CodecConfig):
         header, limits = reader.header, limits_of(config)
         self._limits, self._has_text = limits, "text" in header.fields
@@ -95,11 +99,10 @@ class _Packed(PackSource, CodecSource):
         for reason, unwanted in limits.text_filters(text_lengths).items():
             self.remove(reason, unwanted & has_text)
 
-        # The index has each item's extremes, so only the items that may be bad are ever scanned.
         is_doubtful = (column("codes.dim0") < limits.n_codebooks) | (frames == 0)
         for field, size in (("codes", limits.n_codes), ("text", limits.n_text_ids)):
             is_doubtful |= (column(f"{field}.min") < 0) | (column(f"{field}.max") >= size)
-        self._is_doubtful = is_doubtful if is_doubtful.any() else None
+        self._doubt(is_doubtful)
         self._has_spare_rows = bool((column("codes.dim0") > limits.n_codebooks).any())
 
     def text_lengths(self, rows: Rows, report: Report) -> NDArray[Any]:
@@ -109,19 +112,17 @@ class _Packed(PackSource, CodecSource):
         records: list[Any] = super().read(rows, arrays)
         if self._has_spare_rows or not self._has_text:
             for record in records:
-                record["codes"] = record["codes"][: self._limits.n_codebooks]
-                record.setdefault("text", _NO_TEXT)
-        if self._is_doubtful is not None:
-            for number in np.flatnonzero(self._is_doubtful[rows]):
-                try:
-                    self._limits.checked_codes(records[number]["codes"])
-                    self._limits.check_text(records[number]["text"])
-                except DataError as error:
-                    records[number] = error
+                if type(record) is dict:
+                    record["codes"] = record["codes"][: self._limits.n_codebooks]
+                    record.setdefault("text", _NO_TEXT)
         return records
 
+    def _check(self, record: Record) -> None:
+        self._limits.checked_codes(record["codes"])
+        self._limits.check_text(record.get("text", _NO_TEXT))
 
-def _hold(records: Iterable[Any], split: str, config: CodecConfig, report: Report) -> _Packed:
+
+def _hold(records: Iterable[Any], split: str, config: CodecConfig, report: Report) -> PackedCodes:
     """Records as a pack in memory, so that they too cost no Python objects."""
     files: dict[str, NDArray[Any]] = {}
     reader, writer, is_good = RecordReader(), ShardWriter(files), []
@@ -137,7 +138,7 @@ def _hold(records: Iterable[Any], split: str, config: CodecConfig, report: Repor
     rows = rows.append_column(POSITION, pa.array(split_positions(rows["split"])))
     index = split_of(build_index(rows.filter(is_good), stored), split, "The list of records")
     header = Header("codec", {"vocab": reader.vocab}, stored.fields, File.of(), (*stored.shards,))
-    return _Packed("records", index, HeldArrays(files, header, index), config)
+    return PackedCodes("records", index, HeldArrays(files, header, index), config)
 
 
 class _Corpus(CodecSource):
@@ -190,8 +191,13 @@ class _Corpus(CodecSource):
         if any(filters.values()):
             return None
         if frames > promised:
-            raise DataError(
-                f"{where}there are {frames} frames, but the manifest says {promised}. Correct "
-                "the manifest, or pack the corpus, which trusts the files."
-            )
+            raise broken_promise(where, frames, promised)
         return {**clip, "codes": self._limits.checked_codes(clip["codes"], where)}
+
+
+def broken_promise(where: str, frames: int, promised: int) -> DataError:
+    """The fault of a clip that would break a token budget which was planned from the manifest."""
+    return DataError(
+        f"{where}there are {frames} frames, but the manifest says {promised}. Correct the "
+        "manifest, or pack the corpus, which trusts the files."
+    )

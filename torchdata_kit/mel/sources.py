@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchdata_kit.batching.source import PackSource, Reading, Rows, Source, no_such_split
+from torchdata_kit.batching.source import PackSource, Reading, Record, Rows, Source, no_such_split
 from torchdata_kit.errors import DataError, with_advice
 from torchdata_kit.mel import npy
 from torchdata_kit.mel.clips import ClipReader
@@ -183,22 +183,17 @@ class _Packed(PackSource, MelSource):
         super().__init__(name, index, arrays, ["mel"])
         self.table = item_rows(self.table, self.table["id"])
         self.recipe, self._checker = checker.recipe, checker
-        # The index has each item's extremes, so only the items that may be bad are ever scanned.
         bands, frames = arrays.shapes("mel").T
         peaks = np.maximum(np.abs(index["mel.min"]), np.abs(index["mel.max"]))
         is_good = (bands == checker.bands) & (frames > 0) & (peaks <= np.finfo(np.float32).max)
-        self._is_doubtful = None if is_good.all() else ~is_good
+        self._doubt(~is_good)
 
     def read(self, rows: Rows, arrays: Sequence[str]) -> list[Reading]:
-        readings: list[Any] = super().read(rows, arrays)
-        if self._is_doubtful is not None:
-            for number in np.flatnonzero(self._is_doubtful[rows]):
-                try:
-                    npy.mel_shape(readings[number]["mel"].shape)
-                    self._checker.checked(readings[number]["mel"])
-                except DataError as error:
-                    readings[number] = error
-        return self._with_texts(readings, rows)
+        return self._with_texts(super().read(rows, arrays), rows)
+
+    def _check(self, record: Record) -> None:
+        npy.mel_shape(record["mel"].shape)
+        self._checker.checked(record["mel"])
 
 
 def _check_is_mel(header: Header, where: object) -> None:
