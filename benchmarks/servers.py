@@ -101,7 +101,11 @@ def use_endpoint(endpoint):
 def new_bucket():
     """Create a bucket on the server in use, and give its URL."""
     name = f"bucket-{uuid.uuid4().hex[:12]}"
-    _filesystem(os.environ["AWS_ENDPOINT_URL"]).mkdir(name)
+    filesystem = _filesystem(os.environ["AWS_ENDPOINT_URL"])
+    filesystem.mkdir(name)
+    # SeaweedFS makes a bucket's volumes at its first write, and none in its first 15 seconds.
+    filesystem.pipe_file(f"{name}/first", bytes(1 << 16))
+    filesystem.rm_file(f"{name}/first")
     return f"s3://{name}"
 
 

@@ -64,6 +64,20 @@ def test_inputs_are_taken_only_a_few_ahead_of_the_results(executor):
     assert next(inputs) <= 10 + 4
 
 
+def test_workers_that_join_later_get_tasks_too(monkeypatch):
+    monkeypatch.setattr(jobs, "_RECOUNT_SECONDS", 0)
+    workers, inputs = [1], itertools.count()
+    monkeypatch.setattr(jobs, "_worker_count", lambda executor: workers[0])
+    with (
+        ThreadPoolExecutor(1) as thread,
+        contextlib.closing(run_tasks(abs, inputs, thread)) as results,
+    ):
+        assert next(results) == 0
+        workers[0] = 50
+        assert next(results) == 1
+    assert next(inputs) == 1 + 100
+
+
 def test_a_tasks_error_comes_out_as_it_is_and_in_its_turn(executor):
     results = run_tasks(square, [1, 2, 3, -3, -1, 4], executor)
     assert list(itertools.islice(results, 3)) == [1, 4, 9]

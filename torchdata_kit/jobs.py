@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 # A job that ends sooner than this starts no processes.
 _WARM_UP_SECONDS = 0.3
+_RECOUNT_SECONDS = 1.0
 
 
 def run_tasks(
@@ -81,12 +82,14 @@ def progress_bar(description: str, total: int | None, unit: str = "item") -> "tq
 
 def _run_on(executor: Executor, task: Callable[[T], R], inputs: Iterator[T]) -> Iterator[R]:
     pending: deque[Future[R]] = deque()
-    most = 2 * _worker_count(executor)
+    most, next_count = 0, time.monotonic()
     try:
         for each in inputs:
             # As one opaque callable, because Dask searches a task's arguments for other tasks.
             pending.append(executor.submit(partial(task, each)))
-            if len(pending) >= most:
+            if time.monotonic() >= next_count:  # A cluster's workers come and go.
+                most, next_count = 2 * _worker_count(executor), time.monotonic() + _RECOUNT_SECONDS
+            while len(pending) >= most:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

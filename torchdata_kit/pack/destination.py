@@ -32,6 +32,7 @@ from torchdata_kit.pack.shards import Stored
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import create, drafted_name, remove, remove_if_empty, write
 from torchdata_kit.storage.reading import is_file, listing, read
+from torchdata_kit.storage.requests import concurrently
 
 _WORK_NAME = re.compile(r"(commit|index|task)-[0-9a-f]{32}\.(json|parquet|arrow)")
 _CLAIM_NAME = re.compile(r"commit-[0-9a-f]{32}\.json")
@@ -81,8 +82,7 @@ class Destination:
                     "every worker see this folder, and is another job using it? Run again."
                 )
             # An old claim would come back to life if its pack.json ever did.
-            for name in self._claims() - {self._claim.name}:
-                remove(self._work / name)
+            _remove_all(self._work, self._claims() - {self._claim.name})
             self._publish(ours, index_bytes)
         if self._standing() != ours:
             self._withdraw(header)
@@ -149,6 +149,9 @@ class Destination:
         return False
 
     def _publish(self, header_bytes: bytes, index_bytes: bytes) -> None:
+        # A pack that replaces itself shuts no rival out, so a late write could undo a rival's.
+        if header_bytes == self._base and File.of(index_bytes).is_at(self.folder / INDEX_NAME):
+            return
         files = [(INDEX_NAME, index_bytes), (HEADER_NAME, header_bytes)]
         # An older pack needs its index until the moment it is replaced. Readers of the new one
         # use the staged index in between.
@@ -162,24 +165,19 @@ class Destination:
             remove(self._claim)
         with contextlib.suppress(DataError):
             standing = Header.from_bytes(self._standing() or b"", self.folder)
-            for name in header.files.keys() - standing.files.keys():
-                remove(self.folder / name)
+            _remove_all(self.folder, header.files.keys() - standing.files.keys())
             if standing.index != header.index:
                 remove(staged_index(self.folder, header.index))
         remove_if_empty(self._work)
 
     def _clean(self, names: Iterable[str], header: Header) -> None:
         needed = header.files
-        for name in names:
-            drafted = drafted_name(name)
-            if drafted in (HEADER_NAME, INDEX_NAME) or (
-                SHARD_NAME.fullmatch(drafted or name) and name not in needed
-            ):
-                remove(self.folder / name)
+        _remove_all(self.folder, (n for n in names if _is_pack_file(n) and n not in needed))
+        work = {n for n in listing(self._work) if _WORK_NAME.fullmatch(drafted_name(n) or n)}
         # Claims go last, as they tell a rerun that there is something left to do.
-        for name in sorted(listing(self._work), key=lambda name: name.startswith("commit-")):
-            if _WORK_NAME.fullmatch(drafted_name(name) or name):
-                remove(self._work / name)
+        claims = set(filter(_CLAIM_NAME.fullmatch, work))
+        _remove_all(self._work, work - claims)
+        _remove_all(self._work, claims)
         remove_if_empty(self._work)
 
     def _taken(self) -> ExistsError:
@@ -199,6 +197,16 @@ def _read(location: Location) -> bytes | None:
         return read(location)
     except FileNotFoundError:
         return None
+
+
+def _remove_all(folder: Location, names: Iterable[str]) -> None:
+    concurrently(remove, [folder / name for name in names])
+
+
+def _is_pack_file(name: str) -> bool:
+    """Whether it is a shard, or what a killed writer left of one of a pack's files."""
+    drafted = drafted_name(name)
+    return drafted in (HEADER_NAME, INDEX_NAME) or bool(SHARD_NAME.fullmatch(drafted or name))
 
 
 def _lost_files(header: Header, sizes: Mapping[str, int | None]) -> list[str]:

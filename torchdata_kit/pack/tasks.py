@@ -21,7 +21,7 @@ from torchdata_kit.pack.format import SHARD_BYTES, UNFINISHED, File, parse_field
 from torchdata_kit.pack.shards import ITEM_OVERHEAD_BYTES, Arrays, ShardWriter, Stored
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
-from torchdata_kit.storage.reading import read, read_each, size
+from torchdata_kit.storage.reading import read, read_each
 from torchdata_kit.storage.versions import version
 
 Clip = TypeVar("Clip")
@@ -88,7 +88,7 @@ class StoreClips(Generic[Clip]):
         with contextlib.suppress(FileNotFoundError, KeyError, ValueError, pa.ArrowException):
             outcome = _parse_receipt(read(receipt))
             files = [file for shard in outcome.stored.shards for file in shard.values()]
-            is_whole = all(size(self.folder / file.name) == file.size for file in files)
+            is_whole = all(file.is_at(self.folder / file.name) for file in files)
             if is_whole and (self.skips_bad_clips or not outcome.faults):
                 return outcome
         outcome = self._store(clips)
