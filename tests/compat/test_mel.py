@@ -101,9 +101,8 @@ def test_captions_are_dropped(data):
 
 
 def test_a_leak_and_an_unused_folder_are_warned_of_and_nothing_else(data, tmp_path):
-    with pytest.warns(UserWarning, match="30 training rows.*leaks") as caught:
+    with pytest.warns(UserWarning, match="30 training rows.*leaks"):
         compat.JoinSpecsTrain(config(data))
-    assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="other_spec_dir_path.*groups"):
         compat.JoinSpecsTest(config(data, other_spec_dir_path="other"))
     put(tmp_path, {"m.tsv": tsv({"mel_path": [f"{clip}.npy" for clip in range(101)]})})

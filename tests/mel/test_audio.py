@@ -45,7 +45,7 @@ def test_a_folder_of_audio_is_read_in_sorted_order_without_hidden_files(folder):
 def test_audio_is_mixed_to_mono_and_resampled(tmp_path, stored, rate, format):
     data = sound(np.stack([make_wave(0, 9001), make_wave(1, 9001)], 1), rate, format)
     put(tmp_path, {f"a.{format}": data})
-    decoded = soundfile.read(io.BytesIO(data), dtype="float32")[0].mean(1)
+    decoded = soundfile.SoundFile(io.BytesIO(data)).read(dtype="float32").mean(1)
     dataset = MelSpecDataset(stored(tmp_path, **RECIPE), **RECIPE)
     expected = mel_of(soxr.resample(decoded, rate, 16_000))
     np.testing.assert_allclose(dataset[0]["mel"], expected, atol=1e-4)

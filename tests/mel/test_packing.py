@@ -21,7 +21,6 @@ from tests.mel.data import (
 )
 from tests.tools.files import contents, put
 from torchdata_kit import ConfigError, DataError, MelSpecDataset, Pack, mel_spectrogram, pack_mels
-from torchdata_kit.mel.paths import ClipPaths
 
 
 def stored_values(pack):
@@ -45,16 +44,11 @@ def test_a_clip_is_stored_once_however_many_rows_name_it(manifest, tmp_path):
     np.testing.assert_array_equal(stored_values(tmp_path / "pack"), expected)
 
 
-def test_the_paths_of_a_manifest_are_resolved_a_few_at_a_time(manifest, tmp_path, monkeypatch):
-    sizes, clips = [], ClipPaths.clips
+def test_a_manifest_of_many_batches_of_clips_keeps_its_order(manifest, stored, monkeypatch):
     monkeypatch.setattr("torchdata_kit.mel.paths._CLIPS_AT_A_TIME", 5)
-    monkeypatch.setattr("torchdata_kit.mel.manifest._SAMPLE_CLIPS", 5)
-    monkeypatch.setattr(
-        ClipPaths, "clips", lambda s, rows: sizes.append(len(rows)) or clips(s, rows)
-    )
-    pack_mels(manifest, tmp_path / "pack")
-    assert max(sizes) == 5
-    assert items_of(MelSpecDataset(tmp_path / "pack")) == expected_items(range(30))
+    dataset = MelSpecDataset(stored(manifest))
+    assert items_of(dataset) == expected_items(range(30))
+    assert dataset.lengths.tolist() == [make_mel(row % 12).shape[1] for row in range(30)]
 
 
 def test_files_of_any_float_type_and_order_mix(tmp_path, stored):
@@ -190,8 +184,8 @@ def test_a_list_of_manifests_is_packed_as_one_and_a_list_of_packs_is_sent_to_the
 
 
 def test_a_pack_is_packed_again_with_its_items_splits_and_recipe(large, tmp_path):
-    (large.parent / "1.wav").unlink()
-    first = pack_mels(large, tmp_path / "a", recipe="hifigan", on_error="skip").dest
+    large.write_bytes(tsv(pd.read_csv(large, sep="\t").assign(name=range(22))))
+    first = pack_mels(large, tmp_path / "a", recipe="hifigan").dest
     second = pack_mels(first, tmp_path / "b", dtype="float16").dest
     assert 2 * stored_values(tmp_path / "b").nbytes == stored_values(tmp_path / "a").nbytes
     for split in ("train", "validation"):

@@ -15,7 +15,7 @@ from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
 from torchdata_kit.batching.keys import Keys
 from torchdata_kit.batching.source import Record, Rows
-from torchdata_kit.errors import DataError, require_choice
+from torchdata_kit.errors import DataError, require_choice, require_int, require_number
 from torchdata_kit.mel.dataset import MelSpecDataset, owned
 from torchdata_kit.mel.manifest import Manifest, read_manifest
 from torchdata_kit.mel.paths import PathMap
@@ -44,7 +44,7 @@ class _Collater(BatchCollate):
 
 
 class JoinManifestSpecs(MelSpecDataset):
-    """Items are ``{"image", "caption": {"ori_caption", "struct_caption"}}``, and ``f_name`` in test.
+    """Items: ``{"image", "caption": {"ori_caption", "struct_caption"}}``; in test also ``f_name``.
 
     ``main_spec_dir_path`` is one or more folders of manifests, separated by commas. Validation is
     their first 100 rows, training is the rest, and test is all. A bad item is skipped.
@@ -69,8 +69,10 @@ class JoinManifestSpecs(MelSpecDataset):
     ) -> None:
         self.split = require_choice("split", split, ("train", "valid", "val", "validation", "test"))
         self.collate_mode = require_choice("mode", mode, ("pad", "tile"))
-        self.max_batch_len, self.min_batch_len, self.min_factor = spec_crop_len, 64, 4
-        self.mel_num, self.pad_value, self.drop = mel_num, pad_value, drop
+        self.max_batch_len = require_int("spec_crop_len", spec_crop_len, 1)
+        self.drop = require_number("drop", drop, 0, 1)
+        self.min_batch_len, self.min_factor = 64, 4
+        self.mel_num, self.pad_value = mel_num, pad_value
         if other_spec_dir_path:
             warnings.warn(
                 "other_spec_dir_path is not used, as in the original. To train on both, pass a "
@@ -195,7 +197,7 @@ class TestManifest(JoinManifestSpecs):
         pad_value: float = -5,
         **kwargs: Any,
     ) -> None:
-        used = {key: kwargs.get(key) for key in ("path_map", "storage_options")}
+        used = {key: kwargs[key] for key in ("path_map", "storage_options") if key in kwargs}
         super().__init__("test", [manifest], "", mel_num, mode, spec_crop_len, pad_value, **used)
 
 

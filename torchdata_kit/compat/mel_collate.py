@@ -18,7 +18,7 @@ def collate_1d_or_2d(
     min_factor: int | None = None,
     shift_id: float = 1,
 ) -> torch.Tensor:
-    """``PadCollate``, with floats as float32. ``shift_right`` starts each item with ``shift_id``."""
+    """``PadCollate``, with floats as float32. ``shift_right`` starts items with ``shift_id``."""
     side = "left" if left_pad else "right"
     collate = PadCollate(pad_idx, side=side, **_limits(min_len, max_len, min_factor))
     return _collated(collate, values, shift_id if shift_right else None)
@@ -32,7 +32,7 @@ def collate_1d_or_2d_tile(
     min_factor: int | None = None,
     shift_id: float = 1,
 ) -> torch.Tensor:
-    """``TileCollate``, with floats as float32. ``shift_right`` starts each item with ``shift_id``."""
+    """``TileCollate``, with floats as float32. ``shift_right`` starts items with ``shift_id``."""
     collate = TileCollate(**_limits(min_len, max_len, min_factor))
     return _collated(collate, values, shift_id if shift_right else None)
 

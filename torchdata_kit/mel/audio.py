@@ -30,13 +30,18 @@ def as_float(samples: npt.NDArray[Any]) -> Wave:
 
 def mono(channels: Wave, rate: int, target: int) -> Wave:
     """A clip ``[channels, N]`` as one finite wave ``[M]`` at the target rate."""
-    if not channels.size:
-        raise DataError("the audio has no samples.")
-    if not (peak := max(channels.max(), -channels.min())) < _LOUDEST:
-        raise DataError(f"the audio holds {'NaN' if np.isnan(peak) else peak}, which is no sample.")
+    check_samples(channels)
     # Much faster than a mean over the channel axis, whose samples lie side by side.
     wave = sum(channels[1:], channels[0]) / np.float32(len(channels))
     return resample(wave, rate, target)
+
+
+def check_samples(wave: Wave) -> None:
+    """Refuse a wave of which no finite mel can be made."""
+    if not wave.size:
+        raise DataError("the audio has no samples.")
+    if not (peak := max(wave.max(), -wave.min())) < _LOUDEST:
+        raise DataError(f"the audio holds {'NaN' if np.isnan(peak) else peak}, which is no sample.")
 
 
 def resampled_length(samples: int, rate: int, target: int) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import numpy.typing as npt
 
 from torchdata_kit.errors import ConfigError, DataError
@@ -16,6 +17,9 @@ from torchdata_kit.storage.reading import read, read_up_to
 from torchdata_kit.storage.requests import MissingBucketError, concurrently
 
 R = TypeVar("R")
+
+SAMPLE_CLIPS = 16
+"""How many clips are looked at to learn what is usual."""
 
 
 class Clip(NamedTuple):
@@ -91,6 +95,11 @@ class ClipReader:
         if shape[0] != self.bands:
             whose = f"the recipe {self.recipe} has" if self.recipe else "the other items have"
             npy.check_bands(shape, self.bands, whose)
+
+
+def sample_of(size: int, count: int = SAMPLE_CLIPS) -> npt.NDArray[np.int64]:
+    """At most ``count`` evenly spaced numbers below ``size``."""
+    return np.arange(0, size, size // count + 1)
 
 
 def _read_each(clips: Sequence[Clip], reader: Callable[[Clip, Location], R]) -> list[R | DataError]:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from torchdata_kit.batching.keys import Keys, uniforms
 from torchdata_kit.batching.source import Record, Rows, Source, as_sources
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.audio import as_float, mono
+from torchdata_kit.mel.audio import as_float, check_samples
 from torchdata_kit.mel.clips import ClipReader
 from torchdata_kit.mel.paths import PathMap, checked_path_map
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
@@ -112,9 +113,11 @@ class MelSpecDataset(BatchedDataset):
         )
         sources = list(map(opener.open, as_sources(source)))
         self._recipe = _shared_recipe(sources)
+        _check_bands(sources)
         self._use(sources)
         silence = self._recipe.silence if self._recipe else _USUAL_SILENCE
         self._mels: LengthCollate = collate or PadCollate(silence)
+        self._mels._check([], torch.float32)
         self.collate = MelCollate(self._mels)
 
     @property
@@ -158,14 +161,10 @@ class MelSpecDataset(BatchedDataset):
             raise DataError(f"{wrong[0]} is {record[wrong[0]]!r:.50}, which is not a string.")
         values = checked_arrays({key: record[key]}, "the record")[key]
         if key == "audio" and self._recipe:
-            if values.ndim != 1 or record.get("sample_rate") not in (
-                None,
-                self._recipe.sample_rate,
-            ):
-                raise DataError(
-                    f"the audio must stay one channel at {self._recipe.sample_rate} Hz."
-                )
-            values = mono(as_float(values)[None], 1, 1)
+            rate = self._recipe.sample_rate
+            if values.ndim != 1 or record.get("sample_rate", rate) != rate:
+                raise DataError(f"the audio must stay one channel at {rate} Hz.")
+            check_samples(values := as_float(values))
             record.pop("mel", None)
         else:
             values = values.reshape(npy.mel_shape(values.shape)).astype(np.float32)
@@ -222,6 +221,15 @@ def _durations(source: Source, rows: Rows) -> NDArray[np.float64]:
         if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
             return np.asarray(column, np.float64)[rows]
     return np.zeros(len(rows))
+
+
+def _check_bands(sources: Sequence[MelSource]) -> None:
+    for first, second in pairwise(sources):
+        if first.bands and second.bands and first.bands != second.bands:
+            raise DataError(
+                f"{first.name} has mels of {first.bands} bands, but {second.name} of "
+                f"{second.bands}. Make them with one recipe."
+            )
 
 
 def _shared_recipe(sources: Sequence[MelSource]) -> MelRecipe | None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.mel.clips import ClipReader
+from torchdata_kit.mel.clips import SAMPLE_CLIPS, ClipReader, sample_of
 from torchdata_kit.mel.paths import ClipPaths, PathMap, checked_path_map, moved, stems
 from torchdata_kit.mel.recipes import MelRecipe
 from torchdata_kit.mel.rows import CAPTIONS, STRUCT_CAPTIONS, first_filled, item_rows
@@ -23,7 +23,6 @@ from torchdata_kit.storage.tables import Table, read_table
 
 PATHS = ("mel_path", "audio_path")
 
-_SAMPLE_CLIPS = 16
 _DEEPEST_FOLDER = 20
 
 
@@ -85,19 +84,20 @@ def read_manifest(
 
 def fitted_reader(paths: ClipPaths, recipe: MelRecipe | None) -> ClipReader:
     """A reader that knows how many bands to expect, whichever rows it is then asked for."""
-    reader, count = ClipReader(recipe), _SAMPLE_CLIPS
+    reader, count = ClipReader(recipe), SAMPLE_CLIPS
     while True:
-        rows = np.arange(0, len(paths.homes), len(paths.homes) // count + 1)
-        reader = reader.fitted_to(paths.clips(rows))
-        if reader.bands or count > min(len(paths.homes), _SAMPLE_CLIPS**2):
+        reader = reader.fitted_to(paths.clips(sample_of(len(paths.homes), count)))
+        if reader.bands or count > min(len(paths.homes), SAMPLE_CLIPS**2):
             return reader
-        count *= _SAMPLE_CLIPS
+        count *= SAMPLE_CLIPS
 
 
 def _parts(source: Any, has_recipe: bool, options: StorageOptions) -> list[_Part]:
     working = Location.of(".", options)
     if is_frame(source):
         return [_Part(_read(source), (working,))]
+    if isinstance(source, (list, tuple, Iterator)):
+        raise ConfigError("Records cannot be read directly. Write a pack of them with pack_mels.")
     location = Location.of(source, options)
     if is_file(location):
         return [_read_file(location, working)]
@@ -130,7 +130,7 @@ def _read_file(location: Location, working: Location) -> _Part:
 
 
 def _lj_speech(table: Table, wavs: Location) -> Table:
-    """``id|...|caption`` with no header, whose audio is ``wavs/<id>.*``."""
+    """``id|...|caption`` with no header, whose audio is ``wavs/<id>.*``. Empty fields are none."""
     ids = table.arrow.column(0)
     files = {name.rpartition(".")[0]: name for name in _visible(wavs) if SOUND_NAME.fullmatch(name)}
     if not files or table.arrow.num_columns < 2:
@@ -143,7 +143,8 @@ def _lj_speech(table: Table, wavs: Location) -> Table:
         if not is_plain_name(id):
             raise DataError(f"{table.place(row)}: the id {id!r} names no file inside {wavs}.")
         paths.append("wavs/" + files.get(id, id if SOUND_NAME.fullmatch(id) else f"{id}.wav"))
-    columns = {"name": ids, "text": table.arrow.columns[-1], "audio_path": pa.array(paths, TEXT)}
+    text = first_filled(table.arrow, table.arrow.column_names[:0:-1])
+    columns = {"name": ids, "text": text, "audio_path": pa.array(paths, TEXT)}
     return Table(pa.table(columns), table.where, table.lines)
 
 

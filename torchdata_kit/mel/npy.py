@@ -1,6 +1,6 @@
-"""Read and check mels, without ``np.load``, whose header parser costs more than the read."""
+"""Read and check mels. Parsing a header costs more than the read, so each is parsed only once."""
 
-import re
+import io
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+from numpy.lib.format import read_array_header_1_0, read_array_header_2_0
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.storage.reading import MAX_ITEM_BYTES
@@ -17,8 +18,6 @@ Mel = npt.NDArray[Any]
 HEADER_BYTES = 4096
 """Every header that is accepted ends within this many bytes."""
 
-_ENTRY = re.compile(rb"""['"](descr|fortran_order|shape)['"]\s*:\s*(\([^)]*\)|[^,}\s]+)""")
-_SHAPE = re.compile(rb"\(\s*(\d{1,18}L?\s*(,\s*|(?=\))))*\)")
 _MOST_BANDS = 512
 
 
@@ -34,9 +33,9 @@ class Header(NamedTuple):
 
 def parse_header(data: bytes) -> Header:
     """The header at the start of a file's bytes."""
-    if data.startswith(b"\x93NUMPY\x01"):
+    if data.startswith(b"\x93NUMPY\1\0"):
         return _parse_header(data[: min(10 + int.from_bytes(data[8:10], "little"), HEADER_BYTES)])
-    if data.startswith((b"\x93NUMPY\x02", b"\x93NUMPY\x03")):
+    if data.startswith((b"\x93NUMPY\2\0", b"\x93NUMPY\3\0")):
         return _parse_header(data[: min(12 + int.from_bytes(data[8:12], "little"), HEADER_BYTES)])
     if not data:
         raise DataError("the file is empty. Make it again.")
@@ -56,7 +55,7 @@ def mel_shape(shape: Sequence[int]) -> tuple[int, int]:
     """``(n_mels, T)``. A batch axis of one, which models' own code leaves in front, is dropped."""
     if len(shape) != 2 and (len(shape) != 3 or shape[0] != 1):
         raise DataError(f"the array has shape {list(shape)}, but a mel is [n_mels, T].")
-    if 0 in shape:
+    if min(shape) < 1:
         raise DataError(f"the mel has shape {list(shape)}, so it has no frames.")
     return shape[-2], shape[-1]
 
@@ -91,21 +90,17 @@ def usual_bands(shapes: Sequence[Sequence[int]]) -> int | None:
     return max(likely or votes, key=votes.__getitem__, default=None)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=8192)
 def _parse_header(header: bytes) -> Header:
-    entries = dict(_ENTRY.findall(header))
-    order = {b"False": "C", b"True": "F"}.get(entries.get(b"fortran_order", b""))
-    is_whole = header.endswith(b"\n") and len(header) < HEADER_BYTES and b"descr" in entries
-    if not (is_whole and order and _SHAPE.fullmatch(entries.get(b"shape", b""))):
-        raise DataError("the file's header is cut short or damaged. Make it again.")
-    kind = entries[b"descr"].strip(b"'\"").decode("latin-1")
-    if not re.fullmatch(r"[<>=]?f[248]", kind):
-        found = (
-            "pickled objects, which are never loaded" if "O" in kind else f"{kind[:20]!r} values"
-        )
+    read = read_array_header_1_0 if header[6] == 1 else read_array_header_2_0
+    try:
+        sizes, is_fortran, dtype = read(io.BytesIO(header[8:]))
+    except Exception:  # NumPy evaluates the header as Python, which fails in many ways.
+        raise DataError("the file's header is cut short or damaged. Make it again.") from None
+    if dtype.char not in "efd":
+        found = "pickled objects, which are never loaded" if dtype.hasobject else dtype.name
         raise DataError(f"the file holds {found}. Save the mel as floats.")
-    dtype = np.dtype(kind)
-    shape = mel_shape(list(map(int, re.findall(rb"\d+", entries[b"shape"]))))
+    shape = mel_shape(list(map(int, sizes)))
     if (size := shape[0] * shape[1] * dtype.itemsize) > MAX_ITEM_BYTES:
-        raise DataError(f"the mel has {size:,} bytes, over the limit of 1 GiB for one item.")
-    return Header(shape, dtype, order, len(header), len(header) + size)
+        raise DataError("the mel is over the limit of 1 GiB for one item.")
+    return Header(shape, dtype, "F" if is_fortran else "C", len(header), len(header) + size)

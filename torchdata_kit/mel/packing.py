@@ -1,7 +1,7 @@
 """Pack mels from manifests, audio files or records."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from torchdata_kit.errors import ConfigError, DataError, require_choice
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.clips import Clip, ClipReader
+from torchdata_kit.mel.clips import SAMPLE_CLIPS, Clip, ClipReader, sample_of
 from torchdata_kit.mel.manifest import PATHS, Manifest, fitted_reader, is_frame, read_manifest
 from torchdata_kit.mel.paths import PathMap, Rows, first_occurrences, without_secrets
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
 from torchdata_kit.mel.records import RecordClip, Records
+from torchdata_kit.mel.rows import stored_clips
 from torchdata_kit.pack.index import is_pack
 from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.reader import Pack
@@ -25,8 +26,6 @@ from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
 
 _FLOAT16_ERROR = 0.008
-_SAMPLE_CLIPS = 16
-_CLIPS_AT_A_TIME = 4096
 
 
 def pack_mels(
@@ -52,16 +51,21 @@ def pack_mels(
     require_choice("dtype", dtype, ("float32", "float16"))
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
-    if isinstance(source, (str, os.PathLike)) and is_pack(Location.of(source, storage_options)):
-        source = Pack(source, storage_options=storage_options)
-    if isinstance(source, Pack):
-        recipe = stored_recipe(source.metadata, recipe, source)
-
     sources = source if isinstance(source, (list, tuple)) and source else [source]
-    if all(isinstance(each, (str, os.PathLike)) or is_frame(each) for each in sources):
+    if any(_is_pack(each, storage_options) for each in sources):
+        if len(sources) > 1:
+            raise ConfigError("Packs are not joined here. Pack each source, then use merge_packs.")
+        (pack,) = sources
+        pack = pack if isinstance(pack, Pack) else Pack(pack, storage_options=storage_options)
+        recipe = stored_recipe(pack.metadata, recipe, pack)
+        if "mel.offset" not in pack.index:
+            raise DataError(f"{pack} has no array named mel.")
+        records = Records(pack, False, stored_clips(pack.index))
+        rows, clips = _store_records(job, records, recipe, dtype)
+    elif all(isinstance(each, (str, os.PathLike)) or is_frame(each) for each in sources):
         manifest = read_manifest(sources, recipe is not None, path_map, on_error, storage_options)
         rows, clips = _store_files(job, manifest, recipe, dtype)
-    elif isinstance(source, dict) or not (
+    elif isinstance(source, Mapping) or not (
         isinstance(source, Iterable) or hasattr(source, "__getitem__")
     ):
         raise ConfigError(
@@ -69,7 +73,7 @@ def pack_mels(
             f"but is a {type(source).__name__}."
         )
     else:
-        rows, clips = _store_records(job, source, recipe, dtype)
+        rows, clips = _store_records(job, Records(source, recipe is not None), recipe, dtype)
     bands = np.unique(job.column("mel.dim0"))
     if len(bands := bands[bands > 0]) > 1:  # No clip of the sample could be read.
         raise DataError(f"The mels differ in their number of bands: {bands[:5].astype(int)}.")
@@ -84,13 +88,14 @@ class _FileLoader:
     reader: ClipReader
     dtype: str
 
-    def load(self, clips: Sequence[Clip]) -> Iterator[Arrays | DataError]:
-        for clip, mel in zip(clips, self.reader.read(clips), strict=True):
-            if isinstance(mel, DataError):
-                yield mel
-            else:
-                mel = self.reader.mel_of(mel) if clip.is_audio else mel
-                yield {"mel": _narrowed(mel, self.dtype, clip)}
+    def load(self, clips: Sequence[Clip]) -> list[Arrays | DataError]:
+        return list(map(self._arrays, clips, self.reader.read(clips)))
+
+    def _arrays(self, clip: Clip, values: npy.Mel | DataError) -> Arrays | DataError:
+        if isinstance(values, DataError):
+            return values
+        mel = self.reader.mel_of(values) if clip.is_audio else values
+        return {"mel": _narrowed(mel, self.dtype, clip)}
 
     def files(self, clip: Clip) -> Iterable[Location]:
         return clip.places
@@ -104,20 +109,27 @@ class _RecordLoader:
     reader: ClipReader
     dtype: str
 
-    def load(self, clips: Sequence[RecordClip]) -> Iterator[Arrays | DataError]:
-        for clip in clips:
-            try:
-                arrays = clip.load(self.reader)
-            except DataError as error:
-                yield error
-            else:
-                yield {**arrays, "mel": _narrowed(arrays["mel"], self.dtype, clip)}
+    def load(self, clips: Sequence[RecordClip]) -> list[Arrays | DataError]:
+        return list(map(self._arrays, clips))
+
+    def _arrays(self, clip: RecordClip) -> Arrays | DataError:
+        try:
+            arrays = clip.load(self.reader)
+        except DataError as error:
+            return error
+        return {**arrays, "mel": _narrowed(arrays["mel"], self.dtype, clip)}
 
     def files(self, clip: RecordClip) -> Iterable[Location]:
         return ()
 
     def name(self, clip: RecordClip) -> str:
         return str(clip)
+
+
+def _is_pack(source: object, options: StorageOptions) -> bool:
+    if isinstance(source, (str, os.PathLike)):
+        return is_pack(Location.of(source, options))
+    return isinstance(source, Pack)
 
 
 def _store_files(
@@ -127,11 +139,10 @@ def _store_files(
     firsts, numbers = first_occurrences(everything, paths.identities(everything))
     reader = fitted_reader(paths, recipe)
     # A guess from a few headers is enough to divide the work, and saves a request for each clip.
-    sample = paths.clips(firsts[:: len(firsts) // _SAMPLE_CLIPS + 1])
+    sample = paths.clips(firsts[sample_of(len(firsts))])
     sizes = [each[0] * each[1] for each in reader.shapes(sample) if not isinstance(each, DataError)]
     size = int(np.mean(sizes or [1 << 16])) * np.dtype(dtype).itemsize
-    batches = np.split(firsts, range(_CLIPS_AT_A_TIME, len(firsts), _CLIPS_AT_A_TIME))
-    clips = ((clip, size) for batch in batches for clip in paths.clips(batch))
+    clips = ((clip, size) for batch in paths.in_batches(firsts) for clip in batch)
     reads = [place for clip in sample for place in clip.places]
     job.store(_FileLoader(reader, dtype), clips, total=len(firsts), reads=reads)
 
@@ -143,11 +154,10 @@ def _store_files(
 
 
 def _store_records(
-    job: PackJob, source: Iterable[Any], recipe: MelRecipe | None, dtype: str
+    job: PackJob, records: Records, recipe: MelRecipe | None, dtype: str
 ) -> tuple[pa.Table, Rows]:
-    records = Records(source, has_recipe=recipe is not None)
     clips = iter(records)
-    sample = list(islice(clips, _SAMPLE_CLIPS))
+    sample = list(islice(clips, SAMPLE_CLIPS))
     shapes = [clip.arrays["mel"].shape for clip in sample if "mel" in clip.arrays]
     reader = ClipReader(recipe, recipe.n_mels if recipe else npy.usual_bands(shapes))
 

@@ -2,9 +2,10 @@
 
 import os
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +21,7 @@ Rows = npt.NDArray[np.int64]
 PathMap = Mapping[PathLike, PathLike] | None
 
 _MANY_NAMESAKES = 20_000
+_CLIPS_AT_A_TIME = 1024
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class ClipPaths:
         if self.segments is not None:
             segments = [(a, b) if a == a else None for a, b in self.segments[rows].tolist()]
         return list(map(Clip, places, self.is_audio[rows].tolist(), segments))
+
+    def in_batches(self, rows: Rows) -> Iterator[list[Clip]]:
+        """These rows' clips, a few at a time, as millions of them would fill the memory."""
+        for start in range(0, len(rows), _CLIPS_AT_A_TIME):
+            yield self.clips(rows[start : start + _CLIPS_AT_A_TIME])
 
     def distinct(self, rows: Rows) -> tuple[Rows, Rows]:
         """Of rows that are written alike the first ones, and which of those each row is like."""
@@ -70,7 +77,8 @@ class ClipPaths:
             return resolve_folder(folder) if place.is_local else folder, name, clip.segment
 
         known: dict[object, int] = {}
-        found = [known.setdefault(resolved(clip), len(known)) for clip in self.clips(firsts)]
+        clips = chain.from_iterable(self.in_batches(firsts))
+        found = [known.setdefault(resolved(clip), len(known)) for clip in clips]
         return np.array(found, np.int64)[numbers]
 
     def sharing_a_clip_with(self, rows: Rows) -> Rows:

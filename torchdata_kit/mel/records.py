@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchdata_kit.errors import DataError
 from torchdata_kit.mel import npy
 from torchdata_kit.mel.audio import as_float, mono
 from torchdata_kit.mel.clips import ClipReader
+from torchdata_kit.mel.paths import Rows
 from torchdata_kit.mel.rows import CAPTIONS, STRUCT_CAPTIONS, item_rows
 from torchdata_kit.pack.rows import RowBuffer
 from torchdata_kit.pack.shards import Arrays, checked_arrays
@@ -45,15 +47,20 @@ class RecordClip(NamedTuple):
 
 
 class Records:
-    """Yields each clip once, and gathers the rows as it goes."""
+    """Yields each clip once, and gathers the rows as it goes.
 
-    def __init__(self, records: Iterable[Any], has_recipe: bool) -> None:
+    ``identities``, where they are known, are equal for the records of one clip.
+    """
+
+    def __init__(
+        self, records: Iterable[Any], has_recipe: bool, identities: Rows | None = None
+    ) -> None:
         self.clip_numbers: list[int] = []
-        self._records, self._has_recipe = records, has_recipe
+        self._records, self._has_recipe, self._identities = records, has_recipe, identities
         self._rows = RowBuffer()
 
     def __iter__(self) -> Iterator[RecordClip]:
-        numbers: dict[bytes, int] = {}
+        numbers: dict[object, int] = {}
         for position, record in enumerate(self._records):
             if not isinstance(record, Mapping):
                 raise DataError(f"Record {position} is a {type(record).__name__}, not a dict.")
@@ -68,7 +75,8 @@ class Records:
             self._rows.append(row)
 
             clip, count = self._clip(row["id"], record, arrays), len(numbers)
-            self.clip_numbers.append(numbers.setdefault(_digest(clip), count))
+            identity = _digest(clip) if self._identities is None else self._identities[position]
+            self.clip_numbers.append(numbers.setdefault(identity, count))
             if len(numbers) > count:
                 yield clip
 
@@ -83,26 +91,22 @@ class Records:
     def _clip(self, name: str, record: Mapping[str, Any], arrays: dict[str, Any]) -> RecordClip:
         where = RecordClip(name, {})
         audio, mel, rate = record.get("audio"), record.get("mel"), record.get("sample_rate")
-        if isinstance(audio, Mapping):  # As a Hugging Face dataset gives it.
-            audio, rate = audio.get("array"), audio.get("sampling_rate", rate)
+        if isinstance(inner := audio, Mapping):  # As a Hugging Face dataset gives it.
+            audio, rate = inner.get("array"), inner.get("sampling_rate", rate)
         if mel is not None and not self._has_recipe:
             audio = None
         if audio is None and mel is None:
             return where._replace(fault=f"{where} has neither a mel nor audio.")
+        main = {"mel": mel} if audio is None else {"audio": audio}
         try:
-            arrays = checked_arrays(
-                {**arrays, **({"mel": mel} if audio is None else {"audio": audio})}, where
-            )
-            # Copies, as a generator may fill the same buffer again.
-            arrays = {key: np.array(array, order="C") for key, array in arrays.items()}
+            checked = checked_arrays({**arrays, **main}, where)
         except DataError as error:
             return where._replace(fault=str(error))
+        # Copies, as a generator may fill the same buffer again.
+        arrays = {key: np.array(array, order="C") for key, array in checked.items()}
         try:
             if audio is None:
-                if arrays["mel"].dtype.kind != "f":
-                    raise DataError(f"the mel holds {arrays['mel'].dtype} values, not floats.")
-                arrays["mel"] = arrays["mel"].reshape(npy.mel_shape(arrays["mel"].shape))
-                return RecordClip(name, arrays)
+                return RecordClip(name, {**arrays, "mel": _matrix(arrays["mel"])})
             return RecordClip(name, {**arrays, "audio": _channels(arrays["audio"])}, _rate(rate))
         except DataError as error:
             return where._replace(fault=f"{where}: {error}")
@@ -120,6 +124,12 @@ def _caption(value: object, key: str, position: int) -> str | None:
     return None if value is None or value != value else str(value)
 
 
+def _matrix(mel: npy.Mel) -> npy.Mel:
+    if mel.dtype.kind != "f":
+        raise DataError(f"the mel holds {mel.dtype} values, not floats.")
+    return mel.reshape(npy.mel_shape(mel.shape))
+
+
 def _channels(audio: Any) -> Any:
     """``[N]``, ``[channels, N]`` or ``[N, channels]`` as ``[channels, N]``."""
     if audio.ndim > 2:
@@ -129,15 +139,15 @@ def _channels(audio: Any) -> Any:
 
 
 def _rate(rate: Any) -> int:
-    if not isinstance(rate, (int, float, np.number)) or not 1 < rate < 1e9 or rate % 1:
+    if not isinstance(rate, Real) or not 1 < float(rate) < 1e9 or rate % 1:
         raise DataError(f"audio needs its sample_rate in Hz, but that is {rate!r}.")
-    return int(rate)  # type: ignore[arg-type,unused-ignore]
+    return int(float(rate))
 
 
 def _digest(clip: RecordClip) -> bytes:
     """Records with the same name and the same arrays are rows of one clip."""
     shapes = {key: (array.shape, array.dtype.str) for key, array in clip.arrays.items()}
-    digest = hashlib.sha256(repr(clip._replace(arrays=shapes)).encode())  # type: ignore[arg-type]
+    digest = hashlib.sha256(repr((clip.name, clip.sample_rate, clip.fault, shapes)).encode())
     for array in clip.arrays.values():
         digest.update(array.data)
     return digest.digest()[:16]

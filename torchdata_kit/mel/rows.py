@@ -1,11 +1,14 @@
 """What a manifest's columns mean: each item's name, captions and split."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchdata_kit.pack.format import split_name
+from torchdata_kit.pack.format import SHARD, split_name
 from torchdata_kit.storage.columns import TEXT, as_text
 
 CAPTIONS = ("ori_cap", "text", "caption")
@@ -35,6 +38,12 @@ def item_rows(rows: pa.Table, names: pa.ChunkedArray) -> pa.Table:
         "struct_caption": struct,
     }
     return pa.table({**own, **{name: rows[name] for name in rows.column_names if name not in own}})
+
+
+def stored_clips(index: Any) -> npt.NDArray[np.int64]:
+    """For each row of a pack's index, a number that is equal for the rows of one clip."""
+    shards, offsets = np.asarray(index[SHARD]), np.asarray(index["mel.offset"])
+    return np.add(shards.astype(np.int64) << 32, offsets, dtype=np.int64)
 
 
 def first_filled(rows: pa.Table, names: Sequence[str]) -> pa.ChunkedArray:

@@ -1,6 +1,7 @@
 """The mel dataset's sources: one split of a pack, or of a manifest's loose files."""
 
 import os
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,20 +15,19 @@ from numpy.typing import NDArray
 from torchdata_kit.batching.source import PackSource, Reading, Record, Rows, Source, no_such_split
 from torchdata_kit.errors import DataError, with_advice
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.clips import ClipReader
+from torchdata_kit.mel.clips import ClipReader, sample_of
 from torchdata_kit.mel.manifest import Manifest, fitted_reader, read_manifest
 from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe, stored_recipe
-from torchdata_kit.mel.rows import TEXTS, item_rows
+from torchdata_kit.mel.rows import TEXTS, item_rows, stored_clips
 from torchdata_kit.pack.arrays import ArrayReader, compact
-from torchdata_kit.pack.format import POSITION, SHARD, Header
+from torchdata_kit.pack.format import POSITION, Header, shape_columns
 from torchdata_kit.pack.index import is_pack, open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.rows import rows_of_split, split_positions
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, StorageOptions
 
-_HEADERS_AT_A_TIME = 1024
 _LEAK = "whose clip is in validation"
 
 
@@ -67,13 +67,17 @@ class Opener:
         recipe = stored_recipe(header.metadata, self.recipe, folder)
 
         def sharing_a_clip_with(rows: Rows) -> Rows:
-            clips = index[SHARD].to_numpy().astype(np.int64) << 32 | index["mel.offset"].to_numpy()
+            clips = stored_clips(index)
             return np.flatnonzero(np.isin(clips, clips[rows]))
 
         rows, positions, leaks = self._split_rows(
             str(folder), index["split"], index[POSITION].to_numpy(), sharing_a_clip_with
         )
-        bands = recipe.n_mels if recipe else int(np.bincount(index["mel.dim0"]).argmax())
+        sample = index.select(shape_columns("mel", header.fields["mel"])).take(
+            sample_of(len(index))
+        )
+        shapes = np.stack(sample.columns, 1).tolist()
+        bands = recipe.n_mels if recipe else npy.usual_bands(shapes)
         index = _take(index, rows)
         arrays = ArrayReader(folder, header, index, self.cache)
         opened = _Packed(str(folder), index, arrays, ClipReader(recipe, bands))
@@ -124,6 +128,11 @@ class MelSource(Source):
 
     recipe: MelRecipe | None
 
+    @property
+    @abstractmethod
+    def bands(self) -> int | None:
+        """How many bands its good items have, if any could be read."""
+
     def _with_texts(self, readings: list[Any], rows: Rows) -> list[Reading]:
         for name in TEXTS:
             texts = self.table[name].take(rows).to_pylist()
@@ -150,12 +159,15 @@ class FileSource(MelSource):
         self._skips = on_error == "skip"
         self._frames = np.zeros(len(rows), np.int32)
 
+    @property
+    def bands(self) -> int | None:
+        return self._reader.bands
+
     def frames(self, rows: Rows) -> NDArray[Any]:
         unread = rows[self._frames[rows] == 0]
         firsts, numbers = self._paths.distinct(self._path_rows[unread])
         frames: list[int] = []
-        for start in range(0, len(firsts), _HEADERS_AT_A_TIME):
-            clips = self._paths.clips(firsts[start : start + _HEADERS_AT_A_TIME])
+        for clips in self._paths.in_batches(firsts):
             for shape in self._reader.shapes(clips):
                 if isinstance(shape, DataError) and not self._skips:
                     id = self.table["id"][unread[np.argmax(numbers == len(frames))]].as_py()
@@ -187,6 +199,10 @@ class _Packed(PackSource, MelSource):
         peaks = np.maximum(np.abs(index["mel.min"]), np.abs(index["mel.max"]))
         is_good = (bands == checker.bands) & (frames > 0) & (peaks <= np.finfo(np.float32).max)
         self._doubt(~is_good)
+
+    @property
+    def bands(self) -> int | None:
+        return self._checker.bands
 
     def read(self, rows: Rows, arrays: Sequence[str]) -> list[Reading]:
         return self._with_texts(super().read(rows, arrays), rows)
