@@ -1,0 +1,88 @@
+"""What programs may rely on. After adding to it: python -m tests.test_public_api"""
+
+import argparse
+import dataclasses
+import inspect
+import re
+from functools import cached_property
+from pathlib import Path
+
+import torchdata_kit
+from torchdata_kit import codec, compat
+from torchdata_kit.cli.commands import build_parser
+from torchdata_kit.sampling.summary import SamplerSummary
+from torchdata_kit.tools.check_report import BadItem
+
+PINNED = Path(__file__).parent / "frozen/public_api.txt"
+MODULES = (torchdata_kit, codec, compat)
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return re.sub(r"CodecConfig\(.*?layout='ssr'\)", "CodecConfig()", str(inspect.Signature(bare)))
+
+
+def members(cls):
+    """Public methods, properties and fields, less those that come from other libraries."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("torchdata_kit")]
+    for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"}):
+        if inspect.isroutine(member := getattr(cls, name)) and not is_property(member):
+            yield f"{name}{signature(member)}"
+        elif is_property(member):
+            yield name
+    if dataclasses.is_dataclass(cls):
+        yield from (field.name for field in dataclasses.fields(cls) if field.name[0] != "_")
+
+
+def is_property(member):
+    return isinstance(member, (property, cached_property))
+
+
+def flags(parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield from flags(command)
+        elif action.dest != "help":
+            yield f"{parser.prog} {' '.join(action.option_strings) or action.dest.upper()}"
+
+
+def surface():
+    reports, seen = {SamplerSummary, BadItem}, set()
+    for module in MODULES:
+        for name in module.__all__:
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            if thing in seen or (inspect.isclass(thing) and issubclass(thing, Exception)):
+                yield path
+                continue
+            seen.add(thing)
+            yield f"{path}{signature(thing)}"
+            if inspect.isclass(thing):
+                yield from (f"    .{member}" for member in members(thing))
+            elif dataclasses.is_dataclass(result := thing.__annotations__["return"]):
+                reports.add(result)
+    for report in sorted(reports, key=lambda report: report.__name__):
+        yield f"a {report.__name__}"
+        yield from (f"    .{member}" for member in members(report))
+    yield from flags(build_parser())
+
+
+def test_names_signatures_reports_and_flags_are_as_pinned():
+    assert list(surface()) == PINNED.read_text().splitlines()
+
+
+def test_the_reference_has_every_public_name():
+    page = (Path(__file__).parents[1] / "docs/reference.md").read_text(encoding="utf-8")
+    names = [name for module in MODULES for name in module.__all__]
+    assert [name for name in names if not re.search(rf"\b{name}\b", page)] == []
+
+
+def test_type_checkers_see_the_names_that_are_imported_lazily():
+    source = inspect.getsource(torchdata_kit).replace("if TYPE_CHECKING:", "if True:")
+    exec(source, eager := {"__name__": "eager"})
+    assert all(eager[name] is getattr(torchdata_kit, name) for name in torchdata_kit.__all__)
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))
