@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -119,7 +119,11 @@ def _parts(source: Any, has_recipe: bool, options: StorageOptions) -> list[_Part
 
 def _read(source: Any) -> Table:
     text = ("name", "split", *CAPTIONS, *STRUCT_CAPTIONS)
-    return read_table(source, keys=PATHS, text=text, numbers=("duration", "offset"), headerless="|")
+    table = read_table(
+        source, keys=PATHS, text=text, numbers=("duration", "offset"), headerless="|"
+    )
+    # Now, or a column that goes by two names, such as name and id, would be copied twice.
+    return replace(table, arrow=table.arrow.combine_chunks())
 
 
 def _read_file(location: Location, working: Location) -> _Part:
@@ -178,7 +182,8 @@ def _paths(table: Table, has_recipe: bool, on_error: str) -> tuple[pa.Array, Any
     if not has_recipe and "mel_path" not in table.arrow.column_names:
         raise _needs_recipe(f"{table.where} names audio files and has no mel_path")
     names = PATHS[::-1] if has_recipe else PATHS[:1]
-    paths = first_filled(table.arrow, names).combine_chunks()
+    chunks = first_filled(table.arrow, names)
+    paths = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
     if on_error == "raise" and (row := pc.index(paths, "").as_py()) >= 0:
         raise DataError(
             f"{table.place(row)}: the row has no {' or '.join(names)}. Fill it in, or pass "

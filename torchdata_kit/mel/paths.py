@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.mel.clips import Clip
+from torchdata_kit.mel.rows import strings_at
 from torchdata_kit.storage.location import Location, PathLike
 from torchdata_kit.storage.reading import is_file
 
@@ -39,7 +40,7 @@ class ClipPaths:
 
     def clips(self, rows: Rows) -> list[Clip]:
         """These rows' clips."""
-        paths, homes = self.paths.take(rows).to_pylist(), self.homes[rows].tolist()
+        paths, homes = strings_at(self.paths, rows), self.homes[rows].tolist()
         places = map(_places, paths, map(self.bases.__getitem__, homes))
         segments: list[tuple[float, float] | None] = [None] * len(rows)
         if self.segments is not None:

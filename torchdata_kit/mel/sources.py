@@ -19,7 +19,7 @@ from torchdata_kit.mel.clips import ClipReader, sample_of
 from torchdata_kit.mel.manifest import Manifest, fitted_reader, read_manifest
 from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe, stored_recipe
-from torchdata_kit.mel.rows import TEXTS, item_rows, stored_clips
+from torchdata_kit.mel.rows import TEXTS, item_rows, stored_clips, strings_at
 from torchdata_kit.pack.arrays import ArrayReader, compact
 from torchdata_kit.pack.format import POSITION, Header, shape_columns
 from torchdata_kit.pack.index import is_pack, open_pack
@@ -135,7 +135,7 @@ class MelSource(Source):
 
     def _with_texts(self, readings: list[Any], rows: Rows) -> list[Reading]:
         for name in TEXTS:
-            texts = self.table[name].take(rows).to_pylist()
+            texts = strings_at(self.table[name].chunk(0), rows)
             for reading, text in zip(readings, texts, strict=True):
                 if type(reading) is dict:
                     reading[name] = text
