@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -17,7 +18,7 @@ from torchdata_kit.pack import destination, index, shards
 
 OLD, A, B = (clips(seed, 2) for seed in range(3))
 CHANGES = [(shards, "write"), *[(destination, name) for name in ("write", "create", "remove")]]
-LOOKS = [(destination, "read"), (destination, "listing")]
+LOOKS = [(destination, name) for name in ("read", "listing", "is_file")]
 
 
 class Killed(BaseException):
@@ -114,6 +115,7 @@ def opened_writer(folder, items, overwrite):
 
 @settings(max_examples=150)
 @example(old=1, rivals=(1, 2, 0), turns=[4, 0, 11])
+@example(old=1, rivals=(1, 2), turns=[2, 5, 10, 6])
 @given(
     old=st.sampled_from([None, 0, 1]),
     rivals=st.sampled_from([(1, 2), (1, 1), (1, 2, 0)]),
@@ -133,7 +135,7 @@ def test_of_racing_writers_one_pack_results(tmp_path_factory, old, rivals, turns
     assert seen == sorted(seen, key=lambda each: each == result)  # It never goes back.
     for items, future in zip(rivals, futures, strict=True):
         if future.exception():
-            assert isinstance(future.exception(), FileExistsError)
+            assert re.search("Another writer|another job", str(future.exception()))
             assert plain(items) != result
         else:
             assert plain(items) in (result, old and plain(old))

@@ -75,10 +75,10 @@ class Destination:
         with contextlib.suppress(ExistsError), self.watching_rivals():
             write(staged_index(self.folder, header.index), index_bytes)
             self._take_claim(ours)
-            if lost := _lost_files(header, listing(self.folder)):
+            if lost := self._lost_files(header):
                 remove(self._claim)
                 raise DataError(
-                    f"{self.folder / lost[0]} was written, but is now missing or cut. Can "
+                    f"{lost[0]} was written, but is now missing or cut. Can "
                     "every worker see this folder, and is another job using it? Run again."
                 )
             # An old claim would come back to life if its pack.json ever did.
@@ -143,10 +143,15 @@ class Destination:
         with contextlib.suppress(DataError, FileNotFoundError):
             header = Header.from_bytes(theirs, self._claim)
             index_bytes = read(staged_index(self.folder, header.index), limit=None)
-            if not _lost_files(header, listing(self.folder)):
+            if not self._lost_files(header):
                 self._publish(theirs, index_bytes)
                 return True
         return False
+
+    def _lost_files(self, header: Header) -> list[Location]:
+        sizes, staged = listing(self.folder), staged_index(self.folder, header.index)
+        lost = [name for name, file in header.files.items() if sizes.get(name) != file.size]
+        return [self.folder / name for name in lost] + ([] if is_file(staged) else [staged])
 
     def _publish(self, header_bytes: bytes, index_bytes: bytes) -> None:
         # A pack that replaces itself shuts no rival out, so a late write could undo a rival's.
@@ -207,7 +212,3 @@ def _is_pack_file(name: str) -> bool:
     """Whether it is a shard, or what a killed writer left of one of a pack's files."""
     drafted = drafted_name(name)
     return drafted in (HEADER_NAME, INDEX_NAME) or bool(SHARD_NAME.fullmatch(drafted or name))
-
-
-def _lost_files(header: Header, sizes: Mapping[str, int | None]) -> list[str]:
-    return [name for name, file in header.files.items() if sizes.get(name) != file.size]
