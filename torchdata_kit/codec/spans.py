@@ -87,7 +87,8 @@ class SpanRule:
         """Spans for clips of these lengths, from ``[draws, B]`` numbers in ``[0, 1)``."""
         slots, most = self._slots, self.max_spans
         if not most:
-            return Spans.of([()] * len(frames), frames.tolist(), 0)
+            no_slots = np.empty((0, len(frames)), np.int64)
+            return Spans(no_slots, no_slots, np.zeros_like(frames))
         choices, maskable = frames - self.min_length, self._maskable(frames)
         counts = self._count_thresholds.searchsorted(random[0], "right")
         np.minimum(counts, self._count_limit(choices, maskable), out=counts)
