@@ -173,3 +173,9 @@ def test_the_collate_functions_give_the_known_good_batches():
         else:
             batch = compat.collate_1d_or_2d_tile(items, **limits)
         assert batch.tolist() == case["expected"], case["name"]
+
+
+def test_torchs_default_collate_takes_items_of_one_length(data):
+    (batch,) = DataLoader(compat.JoinSpecsTest(config(data)), batch_sampler=[[3, 4]])
+    assert batch["image"].shape == (2, 8, 98)
+    assert batch["caption"]["ori_caption"] == ["sound 3", "sound 4"]
