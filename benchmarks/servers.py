@@ -16,6 +16,7 @@ DUMMY_LOGIN = {
     "AWS_DEFAULT_REGION": "us-east-1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
+WEED = "TORCHDATA_KIT_WEED"
 _WEED_PARTS = ("master", "volume", "filer", "s3")
 _WEED_FLAGS = (
     "-ip=127.0.0.1",
@@ -38,6 +39,11 @@ def free_ports(count):
         return [probe.getsockname()[1] for probe in probes]
 
 
+def s3():
+    """Run SeaweedFS if TORCHDATA_KIT_WEED names its binary, or else moto, and give its endpoint."""
+    return seaweedfs(binary) if (binary := os.environ.get(WEED)) else moto()
+
+
 @contextlib.contextmanager
 def moto():
     """Run moto, and give its endpoint."""
@@ -50,6 +56,13 @@ def moto():
 @contextlib.contextmanager
 def seaweedfs(binary):
     """Run SeaweedFS, a real S3 server, on a temporary folder, and give its endpoint."""
+    with seaweedfs_starter(binary) as start, start() as endpoint:
+        yield endpoint
+
+
+@contextlib.contextmanager
+def seaweedfs_starter(binary):
+    """Gives ``start``. Each ``with start() as endpoint`` has the same files and ports."""
     names = [f"{part}.port{kind}" for part in _WEED_PARTS for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
 
@@ -61,7 +74,8 @@ def seaweedfs(binary):
         filesystem.makedirs("ready", exist_ok=True)
         filesystem.pipe_file("ready/file", bytes(1 << 16))
 
-    with tempfile.TemporaryDirectory() as folder:
+    @contextlib.contextmanager
+    def start():
         command = [binary, "server", "-s3", f"-dir={folder}", *_WEED_FLAGS]
         command += [f"-{name}={port}" for name, port in ports.items()]
         command += [f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")]
@@ -73,6 +87,9 @@ def seaweedfs(binary):
             for part in _WEED_PARTS:  # No flag moves these.
                 port = ports[f"{part}.port.grpc"]
                 Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock").unlink(missing_ok=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        yield start
 
 
 @contextlib.contextmanager

@@ -1,4 +1,3 @@
-import os
 import uuid
 
 import pytest
@@ -23,8 +22,7 @@ servers.use_endpoint(f"http://127.0.0.1:{servers.free_port()}")
 @pytest.fixture(scope="session")
 def s3_endpoint():
     """moto, or SeaweedFS if TORCHDATA_KIT_WEED names its binary."""
-    weed = os.environ.get("TORCHDATA_KIT_WEED")
-    with servers.seaweedfs(weed) if weed else servers.moto() as endpoint:
+    with servers.s3() as endpoint:
         servers.use_endpoint(endpoint)
         yield endpoint
 

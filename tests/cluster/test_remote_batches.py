@@ -7,7 +7,7 @@ import os
 import threading
 import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+from benchmarks import servers
 from tests.cluster.jobs import job_of
 from tests.pack.packs import files_in, put, shard_names
 from tests.storage.faults import wait_until
@@ -138,6 +139,27 @@ def test_a_restart_in_mid_epoch_changes_no_batch(data, form, proxy, caplog):
     assert found == data.expected(form)
 
 
+@pytest.mark.s3
+@pytest.mark.skipif(not os.environ.get(servers.WEED), reason="moto forgets its files")
+def test_a_real_server_that_is_killed_and_restarted_changes_no_batch(
+    tmp_path, small_shards, monkeypatch, caplog
+):
+    caplog.set_level("DEBUG", "torchdata_kit")
+    job_of("corpus", tmp_path / "source", count=12)(tmp_path / "pack")
+    with servers.seaweedfs_starter(os.environ[servers.WEED]) as start, ThreadPoolExecutor() as pool:
+        with start() as endpoint:
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+            data = Data(CodecMaskDataset, "source", tmp_path, servers.new_bucket())
+            put(data.there, files_in(tmp_path))
+            epochs = [iter(loader_of(data.open(data.there, form))) for form in FORMS]
+            firsts = list(map(next, epochs))
+        rests = [pool.submit(list, steps) for steps in epochs]
+        wait_until(lambda: "Trying again" in caplog.text)
+        with start():
+            for form, first, rest in zip(FORMS, firsts, rests, strict=True):
+                assert list(map(as_lists, [first, *rest.result()])) == data.expected(form)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_lasting_outage_is_raised_and_never_skipped(data, form, proxy, monkeypatch):
     dataset = data.open(data.there, form, on_error="skip")
@@ -213,7 +235,7 @@ ENTRIES = {
 
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_a_refused_key_fails_at_once_and_stays_secret(entry, s3_folder, proxy, caplog):
-    if not os.environ.get("TORCHDATA_KIT_WEED"):  # moto takes any key.
+    if not os.environ.get(servers.WEED):  # moto takes any key.
         proxy.fail(403, math.inf, message="No key wrong-key-id with wrong-secret-key.")
     caplog.set_level("DEBUG", "torchdata_kit")
     login = {"key": "wrong-key-id", "secret": "wrong-secret-key"}

@@ -116,6 +116,7 @@ def opened_writer(folder, items, overwrite):
 @settings(max_examples=150)
 @example(old=1, rivals=(1, 2, 0), turns=[4, 0, 11])
 @example(old=1, rivals=(1, 2), turns=[2, 5, 10, 6])
+@example(old=1, rivals=(1, 1), turns=[10, 7])
 @given(
     old=st.sampled_from([None, 0, 1]),
     rivals=st.sampled_from([(1, 2), (1, 1), (1, 2, 0)]),

@@ -151,7 +151,8 @@ class Destination:
     def _lost_files(self, header: Header) -> list[Location]:
         sizes, staged = listing(self.folder), staged_index(self.folder, header.index)
         lost = [name for name, file in header.files.items() if sizes.get(name) != file.size]
-        return [self.folder / name for name in lost] + ([] if is_file(staged) else [staged])
+        has_index = is_file(staged) or self._standing() == header.to_bytes()
+        return [self.folder / name for name in lost] + ([] if has_index else [staged])
 
     def _publish(self, header_bytes: bytes, index_bytes: bytes) -> None:
         # A pack that replaces itself shuts no rival out, so a late write could undo a rival's.
