@@ -180,9 +180,8 @@ def packing_audio(scratch, waves, targets):
     pack_mels(folder, scratch / "audio.pack", recipe="hifigan")
     busy, wall = sum(os.times()[:4]) - before, time.perf_counter() - start
     seconds = 20 * cores * sum(map(len, waves)) / 22_050
-    print(
-        f"{f'pack_mels from FLAC, {cores} cores':36} {seconds / wall:9,.0f} seconds of audio a second"
-    )
+    name = f"pack_mels from FLAC, {cores} cores"
+    print(f"{name:36} {seconds / wall:9,.0f} seconds of audio a second")
     targets.at_least("share of all cores that pack_mels keeps busy", busy / wall / cores, 0.8)
 
 

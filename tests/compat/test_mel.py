@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from tests import reference
 from tests.mel.data import filled, make_mel, make_rows, npy, plain, tsv
 from tests.tools.files import put
-from torchdata_kit import ConfigError, DataError, compat
+from torchdata_kit import ConfigError, DataError, compat, pack_mels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*leaks")
 
@@ -150,6 +150,12 @@ def test_bad_settings_are_explained(data):
         compat.JoinSpecsTrain(config(data, main_spec_dir_path=data / "z"))
     with pytest.raises(FileNotFoundError, match="nowhere"):
         compat.JoinSpecsTest(config(data, main_spec_dir_path=f"{data}/z,{data}/nowhere"))
+
+
+def test_a_pack_is_sent_to_the_librarys_own_class(data, tmp_path):
+    pack_mels(data / "all.tsv", tmp_path)
+    with pytest.raises(ConfigError, match=r"is a pack.*MelSpecDataset"):
+        compat.TestManifest(tmp_path)
 
 
 def test_the_collate_functions_pad_tile_and_shift():

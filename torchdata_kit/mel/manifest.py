@@ -15,6 +15,7 @@ from torchdata_kit.mel.paths import ClipPaths, PathMap, checked_path_map, moved,
 from torchdata_kit.mel.recipes import MelRecipe
 from torchdata_kit.mel.rows import CAPTIONS, STRUCT_CAPTIONS, first_filled, item_rows
 from torchdata_kit.mel.sound_files import SOUND_NAME
+from torchdata_kit.pack.index import is_pack
 from torchdata_kit.storage.columns import TEXT, concatenate
 from torchdata_kit.storage.location import Location, StorageOptions, is_plain_name
 from torchdata_kit.storage.reading import is_file, listing
@@ -112,6 +113,8 @@ def _parts(source: Any, has_recipe: bool, options: StorageOptions) -> list[_Part
         names = [name.rpartition(".")[0] for name in sounds]
         table = pa.table({"name": pa.array(names, TEXT), "audio_path": _here(sounds)})
         return [_Part(Table(table, str(location)), (location,), is_listing=True)]
+    if is_pack(location):
+        raise ConfigError(f"{location} is a pack, not a manifest. Open it with MelSpecDataset.")
     raise FileNotFoundError(
         f"There is no pack or manifest at {location}, and no folder of *.tsv or audio files."
     )
@@ -142,8 +145,14 @@ def _lj_speech(table: Table, wavs: Location) -> Table:
             f"{table.where} needs a column named mel_path or audio_path. It is not LJSpeech's "
             f"metadata.csv either, which has id|caption on each line and its audio in {wavs}."
         )
+    names = ids.to_pylist()
+    if names and {*files, *files.values()}.isdisjoint(names):
+        raise DataError(
+            f"{table.place(0)}: neither {names[0][:50]!r} nor any other id names audio in {wavs}. "
+            "LJSpeech's metadata.csv has id|caption on each line, without quotes."
+        )
     paths = []
-    for row, id in enumerate(ids.to_pylist()):
+    for row, id in enumerate(names):
         if not is_plain_name(id):
             raise DataError(f"{table.place(row)}: the id {id!r} names no file inside {wavs}.")
         paths.append("wavs/" + files.get(id, id if SOUND_NAME.fullmatch(id) else f"{id}.wav"))
