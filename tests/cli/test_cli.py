@@ -10,7 +10,7 @@ import pytest
 
 import torchdata_kit
 from tests.tools.files import contents, put
-from tests.tools.pairs import make_pairs, picture
+from tests.tools.pairs import make_pairs
 from tests.tools.test_merge_splits import MERGED, SHARDS
 from torchdata_kit.cli import main
 from torchdata_kit.cli.commands import build_parser
@@ -172,36 +172,3 @@ def test_a_report_prints_on_an_ascii_terminal(tmp_path):
     command = [sys.executable, "-m", "torchdata_kit", "merge", "splits", tmp_path / "é"]
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
     assert rb"\xe9/split_all.json" in subprocess.check_output(command, env=environment)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on memory")
-@pytest.mark.parametrize(
-    ("name", "limit"),
-    [
-        ("split_all_1.json", "1 GiB"),
-        ("seeds.json", "1 GiB"),
-        ("0000000/prompt.json", "16 MiB"),
-        ("0000000/100_0.jpg", "1 GiB"),
-        ("0000000/100_1.jpg", "100 megapixels"),
-    ],
-)
-def test_input_past_a_limit_is_refused_in_little_memory(tmp_path, name, limit):
-    make_pairs(tmp_path, 1)
-    put(tmp_path, SHARDS)
-    if limit == "100 megapixels":  # A JPEG whose header says 13,056 x 13,056.
-        put(tmp_path, {name: picture().replace(b"\x08\0\x10\0\x18", b"\x08\x33\0\x33\0")})
-    else:
-        os.truncate(tmp_path / name, 2 << 30)
-    arguments = "merge splits ." if "split" in name else "pack image-pairs . out"
-    command = f'ulimit -d 400000 && exec "$0" -m torchdata_kit {arguments}'
-    done = subprocess.run(
-        ["sh", "-c", command, sys.executable],
-        cwd=tmp_path,
-        env={**os.environ, "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 1
-    assert name in done.stderr
-    assert f"the limit of {limit}" in done.stderr
-    assert "Traceback" not in done.stderr

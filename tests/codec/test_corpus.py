@@ -1,4 +1,5 @@
 import contextlib
+import re
 import shutil
 
 import pytest
@@ -22,6 +23,9 @@ AS_PEOPLE_SAVE = {
     "blank lines": lambda text: f"\n{text}\n \n".replace("\n", "\n\n").encode(),
     "extra spaces": lambda text: f" {text} ".replace(" ", "  ").replace("\n", " \n ").encode(),
     "spaces by tabs": lambda text: text.replace("\t", " \t ").encode(),
+    "commas": lambda text: text.replace("\t", ",").encode(),
+    "semicolons": lambda text: text.replace("\t", ";").encode(),
+    "quoted cells": lambda text: re.sub(r"(\S+)\t(\S+)\t(\S+)", r'"\1"\t"\2"\t"\3"', text).encode(),
     "trailing tabs": lambda text: f"{text}\n".replace("\n", "\t\n").encode(),
 }
 
@@ -124,7 +128,7 @@ def test_an_id_cannot_lead_outside_the_corpus(tmp_path, corpus, id):
     [
         ("manifest/train.txt", "0\tutt0\t60\n\n0\tutt1\tmany", "line 3: .*'many'"),
         ("manifest/train.txt", "0\tutt0\t60\n0\tutt1", "line 2"),
-        ("manifest/train.txt", "0,utt0,60", "line 1: expected"),
+        ("manifest/train.txt", "0 utt0 60", "line 1: expected"),
         ("manifest/train.txt", "0\tutt0\t-60", "line 1"),
         ("manifest/val.txt", "0\tutt0\t60", "two manifests for the split 'validation'"),
         ("vocab.txt", "0 a\nb 1", "line 2: expected"),
@@ -177,6 +181,7 @@ def test_codes_read_back_as_written(rows):
 
 
 FRAGMENTS = [b"0", b"12", b"-", b".", b"a", b" ", b"\t", b"\n", b"\r", b"\0", b"\xef\xbb\xbf"]
+FRAGMENTS += [b",", b";", b'"']
 
 
 @given(st.lists(st.sampled_from(FRAGMENTS) | st.binary(max_size=3), max_size=12).map(b"".join))

@@ -106,8 +106,13 @@ def corpus_root(corpus: TextCorpus) -> Location:
 
 def read_manifest(corpus: TextCorpus, split: str) -> pa.Table:
     """A split's rows, as the columns ``id``, ``split`` and ``frames``."""
-    table = read_table(corpus._manifests[split], headerless="\t")
-    columns = [pc.utf8_trim_whitespace(column) for column in table.arrow.columns]
+    file = corpus._manifests[split]
+    table = read_table(file, headerless="\t")
+    if table.arrow.num_columns == 1 and len(table.arrow):
+        first_row = table.arrow[0][0].as_py()
+        if delimiter := next((each for each in "|;," if first_row.count(each) >= 2), None):
+            table = read_table(file, headerless=delimiter)
+    columns = [_unquoted(pc.utf8_trim_whitespace(column)) for column in table.arrow.columns]
     while columns and not pc.any(pc.not_equal(columns[-1], "")).as_py():
         columns.pop()
     expected = 'expected "0<TAB><id><TAB><frames>"'
@@ -123,6 +128,13 @@ def read_manifest(corpus: TextCorpus, split: str) -> pa.Table:
         raise DataError(f"{table.place(row)}: {expected}, but found {found}.")
     splits = pa.repeat(split, len(ids))
     return pa.table({"id": ids, "split": splits, "frames": frames.cast(pa.int64())})
+
+
+def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Without the quotes that a spreadsheet puts around each cell."""
+    if len(column) and pc.all(pc.starts_with(column, '"')).as_py():
+        return pc.replace_substring_regex(column, '^"(.*)"$', r"\1")
+    return column
 
 
 def clip_files(corpus: TextCorpus, vocab: dict[str, int] | None = None) -> ClipFiles:
