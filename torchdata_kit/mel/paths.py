@@ -17,6 +17,7 @@ from torchdata_kit.mel.clips import Clip
 from torchdata_kit.mel.rows import strings_at
 from torchdata_kit.storage.location import Location, PathLike
 from torchdata_kit.storage.reading import is_file
+from torchdata_kit.storage.text import MAX_ROW_BYTES
 
 Rows = npt.NDArray[np.int64]
 PathMap = Mapping[PathLike, PathLike] | None
@@ -84,17 +85,18 @@ class ClipPaths:
 
     def sharing_a_clip_with(self, rows: Rows) -> Rows:
         """Every row that names one of these rows' clips. Only namesakes are resolved."""
-        parts = pc.split_pattern(self.paths, "/", max_splits=1, reverse=True)
-        lasts = parts.offsets.to_numpy()[1:] - 1
-        is_suspect = np.asarray(pc.is_in(parts.values, parts.values.take(lasts[rows])))[lasts]
-        if is_suspect.sum() > _MANY_NAMESAKES:  # Perhaps every clip is a mel.npy in its own folder.
-            parents = split_last(split_last(self.paths, "/")[0], "/")[1]
-            places = [place for clip in self.clips(rows) for place in clip.places]
-            usual = pa.array(
-                ["", ".", "..", *(place.parent.name for place in places)], parents.type
-            )
-            is_suspect = is_suspect & pc.is_in(parents, usual).to_numpy(zero_copy_only=False)
-        suspects = np.union1d(np.flatnonzero(is_suspect), rows)
+        names = split_last(self.paths.take(rows), "/")[1]
+        # Comparing a fixed number of last bytes is far cheaper than finding every file's name.
+        size = max(pc.min(pc.binary_length(names)).as_py() or 0, 1)
+        endings = pc.binary_slice(self.paths.view(pa.large_binary()), -size, MAX_ROW_BYTES)
+        suspects = np.flatnonzero(pc.is_in(endings, endings.take(rows)))
+        folders, files = split_last(self.paths.take(suspects), "/")
+        is_suspect = pc.is_in(files, names)
+        if is_suspect.true_count > _MANY_NAMESAKES:  # Perhaps each is a mel.npy in its own folder.
+            parents = [place.parent.name for clip in self.clips(rows) for place in clip.places]
+            usual = pa.array(["", ".", "..", *parents], folders.type)
+            is_suspect = pc.and_(is_suspect, pc.is_in(split_last(folders, "/")[1], usual))
+        suspects = np.union1d(suspects[np.asarray(is_suspect)], rows)
         identities = self.identities(suspects)
         return suspects[np.isin(identities, identities[np.searchsorted(suspects, rows)])]
 
