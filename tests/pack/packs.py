@@ -17,9 +17,9 @@ def filesystem(url):
 
 
 def _options(url):
-    is_s3 = str(url).startswith("s3://")
-    endpoint = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "use_listings_cache": False}
-    return endpoint if is_s3 else {"auto_mkdir": True}
+    if str(url).startswith("s3://"):
+        return {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "use_listings_cache": False}
+    return {"auto_mkdir": True}
 
 
 def files_in(url):

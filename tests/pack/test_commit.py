@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -18,7 +17,7 @@ from torchdata_kit.pack import destination, index, shards
 
 OLD, A, B = (clips(seed, 2) for seed in range(3))
 CHANGES = [(shards, "write"), *[(destination, name) for name in ("write", "create", "remove")]]
-LOOKS = [(destination, name) for name in ("read", "listing", "is_file")]
+LOOKS = [(destination, "read"), (destination, "listing")]
 
 
 class Killed(BaseException):
@@ -117,6 +116,7 @@ def opened_writer(folder, items, overwrite):
 @example(old=1, rivals=(1, 2, 0), turns=[4, 0, 11])
 @example(old=1, rivals=(1, 2), turns=[2, 5, 10, 6])
 @example(old=1, rivals=(1, 1), turns=[10, 7])
+@example(old=1, rivals=(1, 2, 0), turns=[7, 14, 7, 5, 8, 10, 5])
 @given(
     old=st.sampled_from([None, 0, 1]),
     rivals=st.sampled_from([(1, 2), (1, 1), (1, 2, 0)]),
@@ -136,7 +136,7 @@ def test_of_racing_writers_one_pack_results(tmp_path_factory, old, rivals, turns
     assert seen == sorted(seen, key=lambda each: each == result)  # It never goes back.
     for items, future in zip(rivals, futures, strict=True):
         if future.exception():
-            assert re.search("Another writer|another job", str(future.exception()))
+            assert isinstance(future.exception(), FileExistsError)
             assert plain(items) != result
         else:
             assert plain(items) in (result, old and plain(old))

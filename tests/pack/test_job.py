@@ -38,6 +38,14 @@ def test_a_rerun_reads_no_clip_of_a_finished_shard(corpus, folder, tmp_path):
     assert files_in(folder) == files_in(tmp_path / "unbroken")
 
 
+def test_packing_the_same_corpus_again_leaves_no_trace(corpus, tmp_path):
+    pack_codec(corpus, tmp_path / "pack")
+    before = files_in(tmp_path / "pack")
+    pack_codec(corpus, tmp_path / "pack", overwrite=True)
+    assert files_in(tmp_path / "pack") == before
+    assert not (tmp_path / "pack/unfinished").exists()
+
+
 def test_a_clip_that_changed_since_is_packed_again(folder, tmp_path):
     stop_before_the_commit(write_corpus(folder, ITEMS), tmp_path / "pack")
     id, clip = list(ITEMS.items())[4]

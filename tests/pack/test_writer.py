@@ -223,9 +223,10 @@ def test_a_pack_that_no_longer_opens_can_be_replaced(tmp_path, damage):
     assert held_by(write_pack(tmp_path, clips(1), overwrite=True)) == plain(clips(1))
 
 
-def test_overwriting_repairs_a_damaged_shard(tmp_path):
+@pytest.mark.parametrize("pattern", ["shard-*", "index.parquet"])
+def test_overwriting_repairs_a_damaged_file(tmp_path, pattern):
     sound = files_in(write_pack(tmp_path, clips(0)))
-    name = shard_names(tmp_path)[0]
+    name = min(tmp_path.glob(pattern)).name
     put(tmp_path, {name: sound[name][::-1]})
     assert files_in(write_pack(tmp_path, clips(0), overwrite=True)) == sound
 

@@ -35,6 +35,7 @@ from torchdata_kit.storage.reading import is_file, listing, read
 from torchdata_kit.storage.requests import concurrently
 
 _WORK_NAME = re.compile(r"(commit|index|task)-[0-9a-f]{32}\.(json|parquet|arrow)")
+_RECEIPT_NAME = re.compile(r"task-[0-9a-f]{32}\.arrow")
 _CLAIM_NAME = re.compile(r"commit-[0-9a-f]{32}\.json")
 
 
@@ -68,6 +69,11 @@ class Destination:
         if self._base not in (None, ours) and not self._overwrite:
             self._withdraw(header)
             raise self._taken()
+        if ours == self._base and not self._claims() and self._is_whole(header):
+            # A pack.json that stays as it is shuts no rival out, so theirs must not be cleaned up.
+            _remove_all(self._work, filter(_RECEIPT_NAME.fullmatch, listing(self._work)))
+            remove_if_empty(self._work)
+            return header
 
         # Listed before the pack appears: whatever a later writer adds is not ours to delete.
         before = listing(self.folder)
@@ -149,15 +155,13 @@ class Destination:
         return False
 
     def _lost_files(self, header: Header) -> list[Location]:
-        sizes, staged = listing(self.folder), staged_index(self.folder, header.index)
-        lost = [name for name, file in header.files.items() if sizes.get(name) != file.size]
-        has_index = is_file(staged) or self._standing() == header.to_bytes()
-        return [self.folder / name for name in lost] + ([] if has_index else [staged])
+        sizes = listing(self.folder)
+        return [self.folder / n for n, file in header.files.items() if sizes.get(n) != file.size]
+
+    def _is_whole(self, header: Header) -> bool:
+        return header.index.is_at(self.folder / INDEX_NAME) and not self._lost_files(header)
 
     def _publish(self, header_bytes: bytes, index_bytes: bytes) -> None:
-        # A pack that replaces itself shuts no rival out, so a late write could undo a rival's.
-        if header_bytes == self._base and File.of(index_bytes).is_at(self.folder / INDEX_NAME):
-            return
         files = [(INDEX_NAME, index_bytes), (HEADER_NAME, header_bytes)]
         # An older pack needs its index until the moment it is replaced. Readers of the new one
         # use the staged index in between.
