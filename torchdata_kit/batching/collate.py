@@ -14,6 +14,8 @@ from torch.utils.data import default_collate
 
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int
 
+_FLOAT32 = np.dtype(np.float32)
+
 
 @dataclass(frozen=True, kw_only=True)
 class LengthCollate(ABC):
@@ -61,7 +63,7 @@ class LengthCollate(ABC):
         self._check(lengths, dtype)
 
         shape = (len(items), *items[0].shape[:axis], width, *items[0].shape[axis + 1 :])
-        tensors = [item for item in items if isinstance(item, torch.Tensor)]
+        tensors = [item for item in items if type(item) is not np.ndarray]
         batch = torch.empty(shape, dtype=dtype, device=tensors[0].device if tensors else "cpu")
         # NumPy slices in a tenth of torch's time, while torch widens float16 six times faster.
         rows: Any = batch if tensors else batch.numpy()
@@ -197,7 +199,8 @@ class DictCollate:
 
 
 def _as_array(item: Any, number: int) -> Any:
-    if isinstance(item, torch.Tensor):
+    """A tensor, or a plain NumPy array of numbers in this machine's byte order."""
+    if (type(item) is np.ndarray and item.dtype is _FLOAT32) or isinstance(item, torch.Tensor):
         return item
     try:
         array = np.asarray(item)

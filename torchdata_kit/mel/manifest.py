@@ -125,8 +125,9 @@ def _read(source: Any) -> Table:
     table = read_table(
         source, keys=PATHS, text=text, numbers=("duration", "offset"), headerless="|"
     )
-    # Now, or a column that goes by two names, such as name and id, would be copied twice.
-    return replace(table, arrow=table.arrow.combine_chunks())
+    # Now, or a column that goes by two names, such as name and id, would be copied twice. The
+    # system's allocator gets back the pages that the text just gave up, which is the cheapest.
+    return replace(table, arrow=table.arrow.combine_chunks(pa.system_memory_pool()))
 
 
 def _read_file(location: Location, working: Location) -> _Part:

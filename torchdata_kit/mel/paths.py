@@ -163,8 +163,8 @@ def _as_folder(prefix: PathLike) -> str:
 
 def _holds(texts: pa.Array, character: str) -> bool:
     """Whether any text may hold an ASCII character. Far faster than asking each."""
-    data = texts.buffers()[2]
-    return data is not None and bool((np.frombuffer(data, np.uint8) == ord(character)).any())
+    data, step = memoryview(texts.buffers()[2] or b""), 1 << 16
+    return any(ord(character) in bytes(data[at : at + step]) for at in range(0, len(data), step))
 
 
 def _places(path: str, bases: tuple[Location, ...]) -> tuple[Location, ...]:
