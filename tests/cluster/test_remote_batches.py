@@ -4,11 +4,13 @@ import contextlib
 import math
 import multiprocessing
 import os
+import shutil
 import threading
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 
 import pytest
@@ -40,7 +42,8 @@ class Data(NamedTuple):
     there: str
 
     def open(self, root, form, cache=None, **settings):
-        source = f"{root}/{self.loose if form == 'loose files' else 'pack'}"
+        path, mark, container = str(root).partition("::")
+        source = f"{path}/{self.loose if form == 'loose files' else 'pack'}{mark}{container}"
         cache = Cache(limit=0) if form == "pack by range" else cache
         return self.dataset(source, "train", cache=cache, **settings)
 
@@ -48,15 +51,18 @@ class Data(NamedTuple):
         return batches(self.open(self.here, form), **settings)
 
 
+def packed(kind, here, there):
+    """A source and its pack, both on disk and at a URL."""
+    job_of(kind, here / "source", count=12)(here / "pack")
+    put(there, files_in(here))
+    if kind == "mels":
+        return Data(MelSpecDataset, "source/manifest.tsv", here, there)
+    return Data(CodecMaskDataset, "source", here, there)
+
+
 @pytest.fixture
 def data(request, tmp_path, s3_folder, small_shards):
-    """A source and its pack, both on disk and on S3."""
-    kind, here = getattr(request, "param", "corpus"), tmp_path / "here"
-    job_of(kind, here / "source", count=12)(here / "pack")
-    put(s3_folder, files_in(here))
-    if kind == "mels":
-        return Data(MelSpecDataset, "source/manifest.tsv", here, s3_folder)
-    return Data(CodecMaskDataset, "source", here, s3_folder)
+    return packed(getattr(request, "param", "corpus"), tmp_path / "here", s3_folder)
 
 
 both_datasets = pytest.mark.parametrize("data", ["corpus", "mels"], indirect=True)
@@ -145,12 +151,10 @@ def test_a_real_server_that_is_killed_and_restarted_changes_no_batch(
     tmp_path, small_shards, monkeypatch, caplog
 ):
     caplog.set_level("DEBUG", "torchdata_kit")
-    job_of("corpus", tmp_path / "source", count=12)(tmp_path / "pack")
     with servers.seaweedfs_starter(os.environ[servers.WEED]) as start, ThreadPoolExecutor() as pool:
         with start() as endpoint:
             monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-            data = Data(CodecMaskDataset, "source", tmp_path, servers.new_bucket())
-            put(data.there, files_in(tmp_path))
+            data = packed("corpus", tmp_path / "here", servers.new_bucket())
             epochs = [iter(loader_of(data.open(data.there, form))) for form in FORMS]
             firsts = list(map(next, epochs))
         rests = [pool.submit(list, steps) for steps in epochs]
@@ -219,6 +223,20 @@ def test_storage_options_reach_the_workers(data, s3_endpoint, proxy):
         dataset = data.open(data.there, form, **options)
         assert batches(dataset, num_workers=1) == data.expected(form)
     assert proxy.requests == []
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", ["corpus", "mels"])
+def test_other_urls_give_the_same_batches(kind, form, tmp_path, small_shards):
+    data = packed(kind, tmp_path / "here", f"memory://{tmp_path}")
+    archive = shutil.make_archive(tmp_path / "all", "zip", tmp_path, "here")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "here")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
+        roots = [data.there, f"zip://here::{archive}", f"http://127.0.0.1:{site.server_port}"]
+        found = [batches(data.open(root, form)) for root in roots]
+        site.shutdown()
+    assert found == [data.expected(form)] * 3
 
 
 RECORDS = [{"id": "a", "codes": [[1, 2]]}]

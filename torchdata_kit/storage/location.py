@@ -20,6 +20,8 @@ MAX_REQUESTS = 64
 
 # In a chain such as simplecache::zip://a/b::s3://bucket/c.zip, the first URL carries the path.
 _URL = re.compile(r"(?s)((?:\w+::)*)([\w+.-]{2,}://[^/]*?)(/.*?)?(::[\w+.-]+://.*)?")
+# Only after an archive's path is "::" without a protocol more than two ordinary characters.
+_LOCAL_ARCHIVE = re.compile(r"(?s)((?:zip|tar)://(?:(?!://).)*::)((?:(?!://).)+)")
 _LOGIN = re.compile(r"(?<=://)([^/]+|[^/@:]*:(?![0-9]*/|:)[^@\s]*)@")
 _QUERY = re.compile(r"(?s)(https?://[^?]*)\?(.+)")
 
@@ -50,6 +52,8 @@ class Location:
         # A cloud path object prints its URL, while its __fspath__ may download the file.
         url = str(where) if "://" in str(where) else os.fsdecode(where)
         url = re.sub(r"^(file|local)://", "", url)
+        if archive := _LOCAL_ARCHIVE.fullmatch(url):
+            url = f"{archive[1]}file://{Location.of(archive[2]).url}"
         if not _URL.fullmatch(url):
             return Location(os.path.abspath(os.path.expanduser(url)), options)
         return Location(re.sub(r"(://.*?)/*\Z", r"\1", url, flags=re.DOTALL), options, False)

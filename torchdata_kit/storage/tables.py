@@ -56,40 +56,56 @@ def read_table(
     If there is no such line and ``headerless`` is a delimiter, the file is split at that, with no
     quoting, into string columns "0", "1", ...
     """
-    decimal_comma = None  # Stays None in the formats whose values have types of their own.
-    if not isinstance(source, Location):
-        table = _from_frame(source)
-    elif (first := next(chunks := read_chunks(source), b"")).startswith(b"PAR1"):
-        table = _from_parquet(b"".join([first, *chunks]), str(source))
-    elif first.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise DataError(f"{source} is a workbook or an archive. {_FORMATS}.")
-    elif re.match(rb'\s*\{\s*"', (lines := Lines.of(chain([first], chunks), str(source))).data):
-        table = _from_json_lines(lines)
-    elif layout := delimited.find_header(lines, keys):
-        table, decimal_comma = _from_delimited(lines, layout), layout.delimiter == ";"
-    elif headerless and (not keys or headerless.encode() in lines.data[:MAX_ROW_BYTES]):
-        return _from_delimited(lines, delimited.without_header(lines, headerless))
+    if isinstance(source, Location):
+        table, layout = _from_file(source, keys, headerless)
     else:
-        found = lines.data[:200].decode(errors="ignore").strip().partition("\n")[0]
-        raise _no_key(
-            lines.where, keys, f"it starts with {found!r}. {_FORMATS}" if found else "it is empty"
-        )
+        table, layout = _from_frame(source), None
+    if layout and not layout.first_line:
+        return table
 
-    header = table.where if decimal_comma is None else lines.place(layout.first_line - 1)  # type: ignore[union-attr]
+    header = f"{table.where}, line {layout.first_line}" if layout else table.where
     names = columns.clean_names(table.arrow.column_names, [*keys, *text, *numbers], header)
     if keys and set(keys).isdisjoint(names):
         raise _no_key(table.where, keys, f"its columns are {names[:30]}")
+    decimal_comma = layout is not None and layout.delimiter == ";"
     typed = {}
     for name, column in zip(names, table.arrow.columns, strict=True):
         if name in keys or name in text:
-            column = columns.as_text(column)
-            column = columns.trimmed(column) if decimal_comma is None else column
+            column = column if layout else columns.trimmed(columns.as_text(column))
         elif name in numbers:
-            column = columns.as_numbers(column, bool(decimal_comma), partial(_cell, table, name))
-        elif decimal_comma is not None:
+            column = columns.as_numbers(column, decimal_comma, partial(_cell, table, name))
+        elif layout:
             column = columns.as_written(column, decimal_comma)
         typed[name] = column
     return Table(pa.table(typed), table.where, table.lines)
+
+
+def _from_file(
+    file: Location, keys: Collection[str], headerless: str | None
+) -> tuple[Table, delimited.Layout | None]:
+    """The rows and, if they are delimited text and so all trimmed strings, their layout."""
+    chunks = read_chunks(file)
+    first = next(chunks, b"")
+    if first.startswith(b"PAR1"):
+        return _from_parquet(b"".join([first, *chunks]), str(file)), None
+    if first.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise DataError(f"{file} is a workbook or an archive. {_FORMATS}.")
+    lines = Lines.of(chain([first], chunks), str(file))
+    if re.match(rb'\s*\{\s*"', lines.data):
+        return _from_json_lines(lines), None
+
+    layout = delimited.find_header(lines, keys)
+    if (
+        not layout
+        and headerless
+        and (not keys or headerless.encode() in lines.data[:MAX_ROW_BYTES])
+    ):
+        layout = delimited.without_header(lines, headerless)
+    if layout:
+        return _from_delimited(lines, layout), layout
+    found = lines.data[:200].decode(errors="ignore").strip().partition("\n")[0]
+    cause = f"it starts with {found!r}. {_FORMATS}" if found else "it is empty"
+    raise _no_key(lines.where, keys, cause)
 
 
 def _cell(table: Table, name: str, row: int) -> str:
