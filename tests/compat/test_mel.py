@@ -146,6 +146,8 @@ def test_bad_settings_are_explained(data):
         compat.JoinSpecsTest(config(data, drop=20))
     with pytest.raises(ConfigError, match="split"):
         compat.JoinManifestSpecs("dev", **config(data))
+    with pytest.raises(ConfigError, match="Expected a path"):
+        compat.JoinSpecsTest(config(data, main_spec_dir_path=None))
     with pytest.raises(DataError, match="60 rows"):
         compat.JoinSpecsTrain(config(data, main_spec_dir_path=data / "z"))
     with pytest.raises(FileNotFoundError, match="nowhere"):

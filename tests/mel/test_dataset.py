@@ -96,7 +96,7 @@ def test_lengths_are_the_widths_that_items_get(manifest, stored, collate, max_fr
     assert dataset.frames.tolist() == [make_mel(row % 12).shape[1] for row in ROWS]
 
 
-def test_opening_a_manifest_touches_no_mel(manifest):
+def test_opening_a_manifest_needs_no_mel(manifest):
     shutil.rmtree(manifest.parent / "mels")
     dataset = MelSpecDataset(manifest, "train", valid_size=2)
     assert len(dataset.ordered_indices()) == len(dataset.table) == 24

@@ -136,6 +136,11 @@ def test_a_source_that_is_not_there_is_named(folder):
         MelSpecDataset(f"{folder}/nothing")
 
 
+def test_a_single_clip_is_not_taken_for_a_manifest(manifest):
+    with pytest.raises(ConfigError, match=r"clip0\.npy is one clip"):
+        MelSpecDataset(manifest.parent / "mels/clip0.npy")
+
+
 def test_records_are_sent_to_the_packer():
     with pytest.raises(ConfigError, match="pack_mels"):
         MelSpecDataset([{"mel": make_mel(0)}])

@@ -2,13 +2,20 @@ import os
 
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.mel.data import expected_items, items_of, make_mel, make_rows, npy, tsv, write_data
 from tests.tools.files import put
 from torchdata_kit import DataError, MelSpecDataset, merge_packs, pack_mels
 from torchdata_kit.mel import paths
+
+
+@pytest.fixture(params=[(), ("_FEW_ROWS",), ("_FEW_ROWS", "_MANY_NAMESAKES")], ids=str)
+def any_length(request, monkeypatch):
+    """Each of the ways in which longer and longer manifests are searched for a clip."""
+    for limit in request.param:
+        monkeypatch.setattr(paths, limit, 0)
 
 
 def captions(source, split, **options):
@@ -25,7 +32,12 @@ def test_validation_is_the_first_rows_and_training_lacks_their_clips(manifest, s
     assert len(MelSpecDataset(source, "train", valid_size=0)) == 30
 
 
-@given(st.lists(st.sampled_from(["a/x", "b/x", "a/y", "y", "z"]), max_size=9), st.integers(1, 4))
+@pytest.mark.usefixtures("any_length")
+@settings(max_examples=40)
+@given(
+    st.lists(st.sampled_from(["a/x", "b/x", "a/xx", "a/y", "y", "z"]), max_size=9),
+    st.integers(1, 4),
+)
 def test_no_clip_is_in_both_splits_and_no_other_row_is_lost(clips, size):
     clips = [*["a/x", "y", "a/y", "z"][:size], *clips, "last"]
     rows = pd.DataFrame({"mel_path": clips, "text": map(str, range(len(clips)))})
@@ -33,9 +45,15 @@ def test_no_clip_is_in_both_splits_and_no_other_row_is_lost(clips, size):
     assert captions(rows, "train", valid_size=size) == expected
 
 
-@pytest.mark.parametrize("namesakes", [0, 20_000])
-def test_a_clip_is_known_however_its_path_is_written(tmp_path, stored, monkeypatch, namesakes):
-    monkeypatch.setattr(paths, "_MANY_NAMESAKES", namesakes)
+def test_a_link_to_a_clip_is_that_clip(manifest, stored):
+    (manifest.parent / "alias.npy").symlink_to("mels/clip0.npy")
+    written = ["mels/clip0.npy", "alias.npy", "mels/clip1.npy"]
+    manifest.write_bytes(tsv({"mel_path": written, "text": written}))
+    assert captions(stored(manifest), "train", valid_size=1) == ["mels/clip1.npy"]
+
+
+@pytest.mark.usefixtures("any_length")
+def test_a_clip_is_known_however_its_path_is_written(tmp_path, stored, monkeypatch):
     put(tmp_path, {f"{folder}/mel.npy": npy(make_mel(0)) for folder in ("data/a", "data/b")})
     (tmp_path / "link").symlink_to(tmp_path / "data")
     monkeypatch.chdir(tmp_path)

@@ -1,8 +1,7 @@
 """The original mel script's dataset classes, on top of ``MelSpecDataset``."""
 
-import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,11 +78,8 @@ class JoinManifestSpecs(MelSpecDataset):
                 "list of sources to MelSpecDataset, and its groups to the sampler.",
                 stacklevel=2,
             )
-        folders = main_spec_dir_path
-        if isinstance(folders, (str, os.PathLike)):
-            folders = folders.split(",") if isinstance(folders, str) else [folders]
-        folders = [each.strip() if isinstance(each, str) else each for each in folders]
-        manifest = read_manifest([*filter(None, folders)], False, path_map, "skip", storage_options)
+        folders = _folders(main_spec_dir_path)
+        manifest = read_manifest(folders, False, path_map, "skip", storage_options)
         rows = _split_rows(manifest, split)
         source = FileSource(
             _numbered(manifest) if split == "test" else manifest, rows, rows - rows[0], None, "skip"
@@ -199,6 +195,12 @@ class TestManifest(JoinManifestSpecs):
     ) -> None:
         used = {key: kwargs[key] for key in ("path_map", "storage_options") if key in kwargs}
         super().__init__("test", [manifest], "", mel_num, mode, spec_crop_len, pad_value, **used)
+
+
+def _folders(given: Any) -> Sequence[Any]:
+    if isinstance(given, str):
+        return [each.strip() for each in given.split(",") if each.strip()]
+    return given if isinstance(given, Sequence) else [given]
 
 
 def _split_rows(manifest: Manifest, split: str) -> Rows:

@@ -101,6 +101,8 @@ def _parts(source: Any, has_recipe: bool, options: StorageOptions) -> list[_Part
         raise ConfigError("Records cannot be read directly. Write a pack of them with pack_mels.")
     location = Location.of(source, options)
     if is_file(location):
+        if location.name.endswith(".npy") or SOUND_NAME.fullmatch(location.name):
+            raise ConfigError(f"{location} is one clip. Give a manifest, or a folder of audio.")
         return [_read_file(location, working)]
     entries = _visible(location)
     files = [name for name, size in entries.items() if size is not None]

@@ -22,6 +22,8 @@ from torchdata_kit.storage.text import MAX_ROW_BYTES
 Rows = npt.NDArray[np.int64]
 PathMap = Mapping[PathLike, PathLike] | None
 
+# Resolving a path asks the file system, so in a longer manifest only likely ones are resolved.
+_FEW_ROWS = 10_000
 _MANY_NAMESAKES = 20_000
 _CLIPS_AT_A_TIME = 1024
 
@@ -75,8 +77,11 @@ class ClipPaths:
             found = (place for place in clip.places[:-1] if not place.is_local or is_file(place))
             if (place := next(found, clip.places[-1] if clip.places else None)) is None:
                 return None
-            folder, name = os.path.split(place.url)
-            return resolve_folder(folder) if place.is_local else folder, name, clip.segment
+            if not place.is_local or "\0" in place.url:
+                return place.url, clip.segment
+            url = os.path.realpath(place.url) if os.path.islink(place.url) else place.url
+            folder, name = os.path.split(url)
+            return resolve_folder(folder), name, clip.segment
 
         known: dict[object, int] = {}
         clips = chain.from_iterable(self.in_batches(firsts))
@@ -84,7 +89,14 @@ class ClipPaths:
         return np.array(found, np.int64)[numbers]
 
     def sharing_a_clip_with(self, rows: Rows) -> Rows:
-        """Every row that names one of these rows' clips. Only namesakes are resolved."""
+        """Every row that names one of these rows' clips."""
+        count = len(self.paths)
+        suspects = np.arange(count) if count <= _FEW_ROWS else self._namesakes(rows)
+        identities = self.identities(suspects)
+        return suspects[np.isin(identities, identities[np.searchsorted(suspects, rows)])]
+
+    def _namesakes(self, rows: Rows) -> Rows:
+        """These rows, and those whose files are named like theirs. No file is touched."""
         names = split_last(self.paths.take(rows), "/")[1]
         # Comparing a fixed number of last bytes is far cheaper than finding every file's name.
         size = max(pc.min(pc.binary_length(names)).as_py() or 0, 1)
@@ -96,9 +108,7 @@ class ClipPaths:
             parents = [place.parent.name for clip in self.clips(rows) for place in clip.places]
             usual = pa.array(["", ".", "..", *parents], folders.type)
             is_suspect = pc.and_(is_suspect, pc.is_in(split_last(folders, "/")[1], usual))
-        suspects = np.union1d(suspects[np.asarray(is_suspect)], rows)
-        identities = self.identities(suspects)
-        return suspects[np.isin(identities, identities[np.searchsorted(suspects, rows)])]
+        return np.union1d(suspects[np.asarray(is_suspect)], rows)
 
 
 def first_occurrences(rows: Rows, labels: npt.NDArray[np.int64]) -> tuple[Rows, Rows]:
