@@ -24,6 +24,7 @@ from tests.storage.faults import wait_until
 from torchdata_kit import (
     Cache,
     CodecMaskDataset,
+    DataError,
     DDPIndexBatchSampler,
     MelSpecDataset,
     Pack,
@@ -215,6 +216,20 @@ def test_spawned_workers_read_what_their_parent_cached(data, proxy, tmp_path):
     dataset[0]
     assert batches(dataset, num_workers=1, multiprocessing_context="spawn") == data.expected()
     assert shard_requests(proxy) == dict.fromkeys(shard_names(data.here), 1)
+
+
+@both_datasets
+@pytest.mark.parametrize("form", FORMS[:2])
+def test_a_damaged_shard_is_raised_and_never_skipped(data, form):
+    name = shard_names(data.here)[0]
+    put(data.there, {f"pack/{name}": (data.here / "pack" / name).read_bytes()[::-1]})
+    with pytest.raises(DataError, match=f"{name}.*checksum"):
+        batches(data.open(data.there, form, on_error="skip"))
+
+
+def test_a_pack_is_read_without_the_right_to_list(data, proxy):
+    proxy.fail(403, math.inf, lambda request: "list-type" in request.query)
+    assert batches(data.open(data.there, "pack")) == data.expected()
 
 
 def test_storage_options_reach_the_workers(data, s3_endpoint, proxy):

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ class ShardWriter:
             if not array.size and isinstance(arrays[name], (list, tuple)):  # `[]` has no dtype.
                 known = self._stored.fields.get(name)
                 checked[name] = array.astype(known.dtype if known else np.int64)
-        fields = {name: Field.of(array.dtype.name, array.ndim) for name, array in checked.items()}
+        fields = {name: _field(array.dtype, array.ndim) for name, array in checked.items()}
         joined = join_fields(self._stored.fields, fields, where)
         narrowed = {name: _narrowed(array, name, where) for name, array in checked.items()}
         self._stored.fields = joined
@@ -184,6 +185,11 @@ def narrowest_integer(low: int, high: int) -> np.dtype[Any]:
         if least <= low and high <= most:
             return dtype
     raise OverflowError(f"{low}..{high} does not fit in 64 bits")
+
+
+@cache  # NumPy spells a dtype's name anew each time, at a third of the cost of adding a clip.
+def _field(dtype: np.dtype[Any], ndim: int) -> Field:
+    return Field.of(dtype.name, ndim)
 
 
 def _npy_header(values: NDArray[Any]) -> bytes:
