@@ -1,5 +1,6 @@
 """Requests to S3: how many there are, and what happens when the server misbehaves."""
 
+import gc
 import logging
 import math
 import multiprocessing
@@ -243,6 +244,19 @@ def test_a_fork_while_a_thread_connects_does_not_hang(file, monkeypatch):
     worker.kill()
     thread.join()
     assert worker.exitcode == 0
+
+
+def test_a_fork_leaves_the_users_own_connections_working(s3_folder, proxy):
+    def write_with_s3fs():  # fsspec alone holds on to this instance.
+        filesystem = fsspec.filesystem("s3", endpoint_url=proxy.endpoint)
+        filesystem.pipe_file(f"{s3_folder}/theirs", DATA, timeout=10)
+
+    write_with_s3fs()
+    worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+    worker.start()
+    worker.join()
+    write_with_s3fs()
+    assert [request.method for request in proxy.requests] == ["PUT", "PUT"]
 
 
 def test_a_web_server_that_ignores_ranges_gives_the_right_bytes(tmp_path):

@@ -5,6 +5,7 @@ import logging  # noqa: F401
 import os
 import posixpath
 import re
+import sys
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -172,9 +173,20 @@ def _secret_options(value: object, is_secret: bool = False) -> list[str]:
     return [secret for member in members for secret in _secret_options(*member)]
 
 
-def _after_fork() -> None:
-    # An s3fs instance hangs in a forked child, and so may its finaliser: keep it, but untouched.
-    _inherited.extend(_filesystems.values())
+def _before_fork() -> None:
+    # An s3fs instance hangs in a forked child. Its finaliser would there take its sockets off the
+    # parent's event loop, and hang the parent: so a child keeps them all, the user's too, untouched.
+    process_lock.acquire()
+    s3fs = getattr(sys.modules.get("s3fs"), "S3FileSystem", None)
+    _inherited.append([*_filesystems.values(), *getattr(s3fs, "_cache", {}).values()])
+
+
+def _after_fork_in_parent() -> None:
+    _inherited.pop()
+    process_lock.release()
+
+
+def _after_fork_in_child() -> None:
     _filesystems.clear()
     process_lock.release()
 
@@ -183,7 +195,7 @@ def _after_fork() -> None:
 # above because hooks run last first, so that a fork waits here before it takes those.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=process_lock.acquire,
-        after_in_parent=process_lock.release,
-        after_in_child=_after_fork,
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
     )
