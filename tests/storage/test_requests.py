@@ -1,5 +1,6 @@
 """Requests to S3: how many there are, and what happens when the server misbehaves."""
 
+import asyncio
 import gc
 import logging
 import math
@@ -251,8 +252,12 @@ def test_a_fork_leaves_the_users_own_connections_working(s3_folder, proxy):
         filesystem = fsspec.filesystem("s3", endpoint_url=proxy.endpoint)
         filesystem.pipe_file(f"{s3_folder}/theirs", DATA, timeout=10)
 
+    async def collect():  # As may happen at any time on the event loop of a child that reads.
+        gc.collect()
+        await asyncio.sleep(0.1)
+
     write_with_s3fs()
-    worker = multiprocessing.get_context("fork").Process(target=gc.collect)
+    worker = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(collect()))
     worker.start()
     worker.join()
     write_with_s3fs()

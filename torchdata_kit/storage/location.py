@@ -175,7 +175,7 @@ def _secret_options(value: object, is_secret: bool = False) -> list[str]:
 
 def _before_fork() -> None:
     # An s3fs instance hangs in a forked child. Its finaliser would there take its sockets off the
-    # parent's event loop, and hang the parent: so a child keeps them all, the user's too, untouched.
+    # parent's event loop, and hang the parent. So a child keeps them all, even the user's own.
     process_lock.acquire()
     s3fs = getattr(sys.modules.get("s3fs"), "S3FileSystem", None)
     _inherited.append([*_filesystems.values(), *getattr(s3fs, "_cache", {}).values()])
