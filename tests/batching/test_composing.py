@@ -155,3 +155,8 @@ def test_what_a_transform_returns_is_checked(packs, change, on_error, message):
         CodecMaskDataset(packs, transform=transform, on_error=on_error)[0]
     with pytest.raises(ConfigError, match="must return the record"):
         CodecMaskDataset(packs, transform=lambda record, rng: None)[0]
+
+
+def test_a_column_of_text_in_one_source_and_numbers_in_another_is_text_in_the_table():
+    sources = [[{"id": "a", "codes": np.ones((4, 60), int), "speaker": each}] for each in (7, "x")]
+    assert CodecMaskDataset(sources).table.speaker.tolist() == ["7", "x"]

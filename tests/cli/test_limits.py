@@ -56,7 +56,7 @@ def test_input_past_a_limit_is_refused_in_little_memory(tmp_path, arguments, nam
     done = subprocess.run(
         ["sh", "-c", command, sys.executable],
         cwd=tmp_path,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "ARROW_DEFAULT_MEMORY_POOL": "system"},
+        env={**os.environ, "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
     )

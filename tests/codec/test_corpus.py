@@ -26,6 +26,7 @@ AS_PEOPLE_SAVE = {
     "commas": lambda text: text.replace("\t", ",").encode(),
     "semicolons": lambda text: text.replace("\t", ";").encode(),
     "quoted cells": lambda text: re.sub(r"(\S+)\t(\S+)\t(\S+)", r'"\1"\t"\2"\t"\3"', text).encode(),
+    "floats": lambda text: re.sub(r"\t(\d+)\n", r"\t\1.0\n", text).encode(),
     "trailing tabs": lambda text: f"{text}\n".replace("\n", "\t\n").encode(),
 }
 

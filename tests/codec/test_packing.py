@@ -6,6 +6,7 @@ import torch
 
 from tests.codec.data import VOCAB, items_of, make_records
 from torchdata_kit import (
+    CodecConfig,
     CodecMaskDataset,
     ConfigError,
     DataError,
@@ -166,3 +167,12 @@ def test_the_command_packs_a_corpus_and_exits_1_on_bad_data(tmp_path, corpus, ca
     assert main(command) == 1
     assert "utt3.txt" in capsys.readouterr().err
     assert len(Pack(tmp_path / "pack")) == 24
+
+
+@pytest.mark.parametrize("frames", [60, 61])
+def test_a_split_is_read_right_from_a_shard_that_it_shares_with_other_shapes(tmp_path, frames):
+    other = {"id": "other", "codes": np.ones((3, frames), int), "split": "test"}
+    records = make_records(5)
+    pack_codec([other, *records, {**other, "id": "last"}], tmp_path / "pack")
+    dataset = CodecMaskDataset(tmp_path / "pack", config=CodecConfig(layout="raw"))
+    assert [item["y"].tolist() for item in dataset] == [each["codes"].tolist() for each in records]

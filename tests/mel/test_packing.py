@@ -258,3 +258,10 @@ def test_a_recipe_from_a_later_release_is_refused_by_name(tmp_path, monkeypatch)
         pack_mels([{"mel": make_mel(0, bands=80)}], tmp_path, recipe="whisper")
     with pytest.raises(DataError, match=r"recipe that this release cannot read.*dither"):
         MelSpecDataset(tmp_path)
+
+
+def test_packing_again_keeps_the_splits_of_a_pack_that_skipped_items(tmp_path):
+    records = [{"name": str(n), "mel": np.full((8, 9), n or np.nan, np.float32)} for n in range(6)]
+    pack_mels(records, tmp_path / "first", on_error="skip")
+    pack_mels(tmp_path / "first", tmp_path / "second", dtype="float16")
+    assert MelSpecDataset(tmp_path / "second", "validation", valid_size=3).ids == ["1", "2"]

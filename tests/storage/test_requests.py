@@ -12,6 +12,7 @@ import time
 import traceback
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 from types import SimpleNamespace
 
 import fsspec
@@ -22,7 +23,15 @@ from torchdata_kit import ConfigError, DataError
 from torchdata_kit.storage import publishing, requests
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import create, publish, remove, write
-from torchdata_kit.storage.reading import is_file, listing, read, read_each, read_ranges, size
+from torchdata_kit.storage.reading import (
+    is_file,
+    listing,
+    read,
+    read_chunks,
+    read_each,
+    read_ranges,
+    size,
+)
 
 DATA = random.Random(0).randbytes(1000)
 # Each action on a file that holds DATA, and its result.
@@ -264,7 +273,7 @@ def test_a_fork_leaves_the_users_own_connections_working(s3_folder, proxy):
     assert [request.method for request in proxy.requests] == ["PUT", "PUT"]
 
 
-def test_a_web_server_that_ignores_ranges_gives_the_right_bytes(tmp_path):
+def test_a_web_server_that_ignores_ranges_gives_the_right_bytes(tmp_path, monkeypatch):
     (tmp_path / "a b").write_bytes(DATA)
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
@@ -272,5 +281,7 @@ def test_a_web_server_that_ignores_ranges_gives_the_right_bytes(tmp_path):
         site = Location.of(f"http://127.0.0.1:{server.server_port}")
         assert read(site / "a b") == read(site / "a b", None) == DATA
         assert read_ranges([(site / "a b", 10, 20)]) == [DATA[10:20]]
+        monkeypatch.setattr("torchdata_kit.storage.reading.CHUNK_BYTES", len(DATA))
+        assert list(islice(read_chunks(site / "a b"), 2)) == [DATA]
         assert isinstance(read_each([site / "missing"], read)[0], DataError)
         server.shutdown()

@@ -78,7 +78,9 @@ def test_a_mel_batch_shows_its_padding_and_its_captions_as_plain_text(tmp_path):
     whole, padded = figure.axes
     assert title(whole) == f"30 frames: {captions[0]}"
     assert title(padded) == r"20 frames: bell\x07 and \x1b[2J"
-    assert (len(whole.patches), padded.patches[0].get_x()) == (0, 19.5)
+    (hatching,) = padded.patches
+    left = padded.transData.inverted().transform(hatching.get_extents().min)[0]
+    assert (len(whole.patches), left) == (0, pytest.approx(19.5))
     assert title(show(dataset[1]).axes[0]) == title(padded)
     pack_mels(frame, tmp_path / "pack")
     assert title(show(tmp_path / "pack").axes[1]) == title(padded)

@@ -57,7 +57,7 @@ class Selection:
         for source, places, rows in self._by_source():
             tables.append((source.table.select(columns) if columns else source.table).take(rows))
             order.append(places)
-        joined = join_tables(tables)
+        joined = join_tables(_with_one_type_each(tables))
         return joined if len(tables) == 1 else joined.take(np.argsort(np.concatenate(order)))
 
     def read(
@@ -82,6 +82,18 @@ class Selection:
         for group in np.flatnonzero(np.bincount(self.groups)).tolist():
             places = np.flatnonzero(self.groups == group)
             yield self.sources[group], places, self.rows[places]
+
+
+def _with_one_type_each(tables: list[pa.Table]) -> list[pa.Table]:
+    """A column that is text in one source and numbers in another, as speakers are, becomes text."""
+    is_text = (pa.string(), pa.large_string())
+    texts = {field.name for table in tables for field in table.schema if field.type in is_text}
+
+    def fitted(field: pa.Field) -> pa.Field:
+        becomes_text = field.name in texts and pa.types.is_primitive(field.type)
+        return field.with_type(pa.string()) if becomes_text else field
+
+    return [table.cast(pa.schema(map(fitted, table.schema))) for table in tables]
 
 
 def chosen_items(mask_or_indices: Any, size: int) -> Rows:

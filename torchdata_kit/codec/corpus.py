@@ -122,6 +122,8 @@ def read_manifest(corpus: TextCorpus, split: str) -> pa.Table:
         found = "\t".join(column[0].as_py() for column in columns)
         raise DataError(f"{table.place(0)}: {expected}, but found {found!r:.80}.")
     ids, frames = columns[1].cast(pa.string()), columns[-1]
+    if len(frames) and frames[0].as_py().endswith(".0"):  # As pandas writes a column of floats.
+        frames = pc.replace_substring_regex(frames, r"\.0$", "")
     is_sound = pc.and_(pc.match_substring_regex(frames, "^[0-9]{1,12}$"), pc.not_equal(ids, ""))
     if (row := pc.index(is_sound, False).as_py()) >= 0:
         found = f"the id {ids[row].as_py()!r:.80} and the frames {frames[row].as_py()!r:.40}"

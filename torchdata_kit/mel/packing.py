@@ -18,6 +18,7 @@ from torchdata_kit.mel.paths import PathMap, Rows, first_occurrences, without_se
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
 from torchdata_kit.mel.records import RecordClip, Records
 from torchdata_kit.mel.rows import stored_clips
+from torchdata_kit.pack.format import POSITION
 from torchdata_kit.pack.index import is_pack
 from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.reader import Pack
@@ -52,6 +53,7 @@ def pack_mels(
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
     sources = source if isinstance(source, (list, tuple)) and source else [source]
+    positions = None
     if any(_is_pack(each, storage_options) for each in sources):
         if len(sources) > 1:
             raise ConfigError("Packs are not joined here. Pack each source, then use merge_packs.")
@@ -61,6 +63,7 @@ def pack_mels(
         if "mel.offset" not in pack.index:
             raise DataError(f"{pack} has no array named mel.")
         records = Records(pack, False, stored_clips(pack.index))
+        positions = pack.index[POSITION].to_numpy()  # They decide the splits and the randomness.
         rows, clips = _store_records(job, records, recipe, dtype)
     elif all(isinstance(each, (str, os.PathLike)) or is_frame(each) for each in sources):
         manifest = read_manifest(sources, recipe is not None, path_map, on_error, storage_options)
@@ -80,7 +83,8 @@ def pack_mels(
     rows = rows.drop_columns(["name"])  # It is the id.
     for place, name in enumerate(("id", "split")):
         rows = rows.set_column(place, name, rows[name].cast(pa.string()))
-    return job.finish("mel", {"recipe": recipe._spelled_out() if recipe else None}, rows, clips)
+    metadata = {"recipe": recipe._spelled_out() if recipe else None}
+    return job.finish("mel", metadata, rows, clips, positions)
 
 
 @dataclass(frozen=True)

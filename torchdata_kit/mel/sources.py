@@ -47,7 +47,7 @@ class Opener:
         """One split of a source."""
         if isinstance(source, MelSource):
             return source
-        if isinstance(source, (str, os.PathLike, Pack)):
+        if isinstance(source, (str, os.PathLike, Location, Pack)):
             source = pack_location(source, self.options)
             if is_pack(source):
                 return self._open_pack(source)

@@ -1,5 +1,6 @@
 """Read items' arrays from a pack's shards: mapped, cached, or by range."""
 
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,14 @@ class ArrayReader:
             name: compact(index[f"{name}.crc32"]) for name in header.fields if not folder.is_local
         }
         self._maps: dict[str, dict[int, NDArray[Any]]] = {name: {} for name in header.fields}
+        # If all frames of a field have one shape, its files are mapped as runs of frames. An item
+        # is then a slice, which costs a quarter of what a view with a shape of its own does.
+        self._frame_shapes = {
+            name: shape
+            for name, field in header.fields.items()
+            if field.order == "F"
+            and (shape := _frame_shape(self._shapes[name], self._offsets[name])) is not None
+        }
 
     def shapes(self, name: str) -> NDArray[Any]:
         """``[rows, axes]``: each row's shape of an array, in a narrow dtype."""
@@ -58,6 +67,11 @@ class ArrayReader:
     def _views(
         self, name: str, rows: NDArray[np.int64], shards: list[int], maps: dict[int, NDArray[Any]]
     ) -> list[NDArray[Any]]:
+        if name in self._frame_shapes:
+            starts = self._offsets[name][rows] // np.array([math.prod(self._frame_shapes[name])])
+            stops = starts + self._shapes[name][:, -1][rows]
+            places = zip(shards, starts.tolist(), stops.tolist(), strict=True)
+            return [maps[shard][..., start:stop] for shard, start, stop in places]
         order: Any = self.header.fields[name].order
         offsets, shapes = self._offsets[name][rows].tolist(), self._shapes[name][rows].tolist()
         view = np.ndarray
@@ -77,6 +91,9 @@ class ArrayReader:
         opened = concurrently(self._map, files) if self._cache else list(map(self._map, files))
         for (name, shard), values in zip(closed, opened, strict=True):
             if values is not None:
+                if (shape := self._frame_shapes.get(name)) is not None:
+                    whole = len(values) - len(values) % math.prod(shape)
+                    values = values[:whole].reshape(*shape, -1, order="F")
                 maps[name][shard] = self._maps[name][shard] = values
                 if len(self._maps[name]) > _MAX_MAPS:
                     self._maps[name].pop(next(iter(self._maps[name])))
@@ -150,6 +167,14 @@ def compact(column: pa.ChunkedArray | NDArray[Any]) -> NDArray[Any]:
     """Counts in as few bytes as hold them. Widen them before doing arithmetic."""
     values = np.asarray(column)
     return values.astype(narrowest_integer(0, int(values.max(initial=0))))
+
+
+def _frame_shape(shapes: NDArray[Any], offsets: NDArray[Any]) -> list[int] | None:
+    """The axes before time, if all rows have the same, and start at a whole number of frames."""
+    frames = shapes[:, :-1]
+    if not len(frames) or not frames[0].all() or (frames != frames[0]).any():
+        return None
+    return None if (offsets % frames[:1].prod(1, np.int64)).any() else list(frames[0].tolist())
 
 
 def _stored_dtype(file: ShardFile) -> np.dtype[Any]:

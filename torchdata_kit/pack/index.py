@@ -54,23 +54,23 @@ def is_pack(folder: Location) -> bool:
 
 def open_pack(folder: Location) -> tuple[Header, pa.Table]:
     """A finished pack's header and index, once its version and its files' sizes are checked."""
-    data = _read_header(folder)
+    header = read_header(folder)
     while True:
-        header = Header.from_bytes(data, folder / HEADER_NAME)
         try:
             index = _read_index(folder, header)
             _check_sizes(folder, header)
             return header, index
         except DataError:
             # Perhaps the pack was replaced under our eyes.
-            data, previous = _read_header(folder), data
-            if data == previous:
+            header, previous = read_header(folder), header
+            if header == previous:
                 raise
 
 
-def _read_header(folder: Location) -> bytes:
+def read_header(folder: Location) -> Header:
+    """A finished pack's header, without a look at its other files."""
     try:
-        return read(folder / HEADER_NAME)
+        return Header.from_bytes(read(folder / HEADER_NAME), folder / HEADER_NAME)
     except FileNotFoundError as error:
         if listing(folder):
             raise DataError(

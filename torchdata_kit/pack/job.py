@@ -99,11 +99,13 @@ class PackJob:
         metadata: Mapping[str, Any],
         rows: pa.Table,
         clips: NDArray[np.int64] | None = None,
+        positions: NDArray[np.int64] | None = None,
     ) -> PackReport:
         """Commit the pack. ``rows`` start with the string columns ``id`` and ``split``.
 
         ``clips[i]`` is the number of row ``i``'s clip, and defaults to ``i``. Rows whose clip was
-        skipped are left out, but still count in the others' positions.
+        skipped are left out, but still count in the others' ``positions``, which default to each
+        row's place in its split.
         """
         folder, is_stored = self._destination.folder, self._is_stored()
         clips = np.arange(len(rows)) if clips is None else clips
@@ -114,7 +116,8 @@ class PackJob:
             raise DataError(f"No pack was written at {folder}: {why}")
         if POSITION in rows.column_names:
             raise DataError(f"The column name {POSITION!r} is reserved. Rename it.")
-        rows = rows.append_column(POSITION, pa.array(split_positions(rows["split"])))
+        positions = split_positions(rows["split"]) if positions is None else positions
+        rows = rows.append_column(POSITION, pa.array(positions))
         places = (np.cumsum(is_stored) - 1)[clips[is_kept]]
         index = build_index(rows.filter(is_kept), self._stored, pa.array(places))
         header = self._destination.commit(kind, metadata, self._stored, index)

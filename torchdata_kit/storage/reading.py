@@ -115,9 +115,10 @@ def read_chunks(location: Location) -> Iterator[bytes]:
     start = 0
     while chunk := read_up_to(location, start, start + CHUNK_BYTES):
         yield chunk
-        if len(chunk) < CHUNK_BYTES:
-            return
         start += len(chunk)
+        # A web server that ignores ranges would send a file of exactly one chunk for ever.
+        if len(chunk) < CHUNK_BYTES or start == CHUNK_BYTES == size(location):
+            return
 
 
 def size(location: Location) -> int:

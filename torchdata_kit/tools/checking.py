@@ -17,13 +17,13 @@ from torchdata_kit.jobs import check_executor
 from torchdata_kit.mel.manifest import read_manifest
 from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
-from torchdata_kit.pack.index import open_pack
+from torchdata_kit.pack.index import open_pack, read_header
 from torchdata_kit.pack.reader import damaged_files
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tools import inspection
 from torchdata_kit.tools.check_report import BadItem, CheckReport
-from torchdata_kit.tools.identify import contents_of, describe, fitted_config, identify, read_header
+from torchdata_kit.tools.identify import contents_of, describe, fitted_config, identify
 from torchdata_kit.tools.inspection import Findings
 
 _PERCENTILES = {"min": 0, "5%": 5, "25%": 25, "50%": 50, "75%": 75, "95%": 95, "max": 100}

@@ -12,8 +12,8 @@ from torchdata_kit.codec.corpus import TextCorpus, as_corpus, clip_files, read_m
 from torchdata_kit.codec.stored import check_is_codec
 from torchdata_kit.errors import DataError
 from torchdata_kit.mel.manifest import is_frame
-from torchdata_kit.pack.format import HEADER_NAME, Header
-from torchdata_kit.pack.index import _read_header, is_pack, open_pack
+from torchdata_kit.pack.format import Header
+from torchdata_kit.pack.index import is_pack, open_pack
 from torchdata_kit.pack.reader import pack_location
 from torchdata_kit.storage.location import Location, StorageOptions
 from torchdata_kit.storage.reading import listing
@@ -36,10 +36,6 @@ def identify(source: Any, options: StorageOptions) -> tuple[str, Any]:
     if has_codes or {"manifest", "vocab.txt"} <= entries.keys():
         return "corpus", as_corpus(location, options)
     return "manifest", location
-
-
-def read_header(folder: Location) -> Header:
-    return Header.from_bytes(_read_header(folder), folder / HEADER_NAME)
 
 
 def contents_of(header: Header) -> str:

@@ -22,9 +22,10 @@ from torchdata_kit.mel.clips import Clip, ClipReader
 from torchdata_kit.mel.manifest import Manifest, fitted_reader
 from torchdata_kit.mel.paths import first_occurrences
 from torchdata_kit.mel.recipes import MelRecipe
+from torchdata_kit.mel.rows import stored_clips
 from torchdata_kit.mel.sources import Opener
 from torchdata_kit.pack.arrays import ArrayReader
-from torchdata_kit.pack.format import SHARD, Header
+from torchdata_kit.pack.format import Header
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location
 
@@ -96,10 +97,9 @@ def inspect_codec_pack(
 
 def inspect_mel_pack(folder: Location, index: pa.Table, recipe: MelRecipe | None) -> Findings:
     """The index says which items can be bad, so only those are read."""
-    source: Any = Opener(None, 0, recipe, None, "raise", _off(), folder.options).open(folder.url)
-    clips = index[SHARD].to_numpy().astype(np.int64) << 32 | index["mel.offset"].to_numpy()
+    source: Any = Opener(None, 0, recipe, None, "raise", _off(), None).open(folder)
     rate = source.recipe.frame_rate if source.recipe else None
-    return Findings(index, _frames(index, "mel"), source.faults(), rate, clips)
+    return Findings(index, _frames(index, "mel"), source.faults(), rate, stored_clips(index))
 
 
 def inspect_other_pack(header: Header, index: pa.Table) -> Findings:

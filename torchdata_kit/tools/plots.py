@@ -12,10 +12,11 @@ from torchdata_kit.errors import ConfigError, DataError, require_extra
 from torchdata_kit.mel.dataset import MelSpecDataset
 from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe
+from torchdata_kit.pack.index import read_header
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tensors import to_numpy
-from torchdata_kit.tools.identify import contents_of, fitted_config, identify, read_header
+from torchdata_kit.tools.identify import contents_of, fitted_config, identify
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -88,8 +89,6 @@ def _dataset(
         return CodecMaskDataset(source, split or "train", config or fitted_config(source))
     if contents == "arrays":
         raise DataError(f"{source} holds neither codes nor mels, so there is nothing to draw.")
-    if form == "pack":
-        source, options = source.url, source.options
     return MelSpecDataset(source, split, recipe=recipe, path_map=path_map, storage_options=options)
 
 
