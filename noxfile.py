@@ -16,6 +16,7 @@ ROOT = Path(__file__).parent
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 # The release that the figures in docs/ were measured with. The library itself takes 2.0 or later.
 TORCH = "torch==2.13.0"
+PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 BENCHMARKS = (
     *("codec", "scale", "patterns", "sampling", "mel"),
     *("peers", "remote", "merge_splits", "image_pairs"),
@@ -39,7 +40,7 @@ def lint(session):
 def tests(session):
     """Run the tests. Arguments after -- go to pytest."""
     install(session, "test")
-    session.run("pytest", *session.posargs)
+    session.run(*PYTEST, *session.posargs)
 
 
 @nox.session

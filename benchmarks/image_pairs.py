@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 from PIL import Image
-from sklearn.datasets import load_sample_images  # Two photographs; librosa installs the package.
+from sklearn.datasets import load_sample_images  # Two photographs.
 
 from benchmarks.harness import Targets, arguments, interleave
 from benchmarks.originals import load_originals

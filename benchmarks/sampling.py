@@ -126,7 +126,13 @@ def start_up(targets):
             return 1
 
         def first_batch(lengths=lengths, budget=budget):
-            next(iter(DDPIndexBatchSampler(lengths=lengths, max_tokens=budget, num_replicas=64)))
+            next(
+                iter(
+                    DDPIndexBatchSampler(
+                        lengths=lengths, max_tokens=budget, num_replicas=64, rank=0
+                    )
+                )
+            )
             return 1
 
         cost = interleave({"argsort": argsort, "first batch": first_batch}, rounds=3)

@@ -43,9 +43,10 @@ def forbidden(part, source):
         if package in ("fsspec", "s3fs", "botocore") and part != "storage":
             yield name
         # The command line is a user of the public names.
-        elif package == "torchdata_kit" and other != part and part not in ("cli", "__main__"):
-            if HEIGHT.get(other, HEIGHT["__init__"]) >= HEIGHT[part]:
-                yield name
+        if package != "torchdata_kit" or other == part or part in ("cli", "__main__"):
+            continue
+        if HEIGHT.get(other, HEIGHT["__init__"]) >= HEIGHT[part]:
+            yield name
 
 
 def test_imports_point_only_to_earlier_layers_and_only_storage_touches_fsspec():

@@ -19,7 +19,11 @@ MODULES = (torchdata_kit, codec, compat)
 
 def signature(function):
     parameters = inspect.signature(function).parameters.values()
-    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    bare = [
+        each.replace(annotation=each.empty)
+        for each in parameters
+        if not re.match("self|_", each.name)
+    ]
     return re.sub(r"CodecConfig\(.*?layout='ssr'\)", "CodecConfig()", str(inspect.Signature(bare)))
 
 

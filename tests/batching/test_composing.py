@@ -4,9 +4,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from tests.codec.data import VOCAB, batch_of, items_of, make_records, plain
-from torchdata_kit import CodecConfig, CodecMaskDataset, ConfigError, DataError, pack_codec
+from torchdata_kit import (
+    CodecConfig,
+    CodecMaskDataset,
+    ConfigError,
+    DataError,
+    DDPIndexBatchSampler,
+    ResumableLoader,
+    pack_codec,
+)
 from torchdata_kit.batching.indices import epoch_indices
 
 RAW = CodecConfig(layout="raw")
@@ -160,3 +169,48 @@ def test_what_a_transform_returns_is_checked(packs, change, on_error, message):
 def test_a_column_of_text_in_one_source_and_numbers_in_another_is_text_in_the_table():
     sources = [[{"id": "a", "codes": np.ones((4, 60), int), "speaker": each}] for each in (7, "x")]
     assert CodecMaskDataset(sources).table.speaker.tolist() == ["7", "x"]
+
+
+def numbered(count, **fields):
+    return [{"id": n, "codes": np.ones((4, 60), int), "snr": n, **fields} for n in range(count)]
+
+
+def test_a_mask_from_a_sorted_table_selects_the_items_that_it_names():
+    dataset = CodecMaskDataset(numbered(6))
+    assert dataset.select(dataset.table.sort_values("snr", ascending=False).snr > 3).ids == [
+        "4",
+        "5",
+    ]
+    with pytest.raises(ConfigError, match="astype"):
+        dataset.select((dataset.table.snr > 3).astype(int))
+
+
+@pytest.mark.parametrize(
+    ("written", "asked", "is_fixed"),
+    [
+        ("Test", "test", True),
+        ("VAL", "Validation", True),
+        ("val_clean", "val_clean", True),
+        ("eval", "eval", True),
+        ("valencian", "valencian", False),
+    ],
+)
+def test_evaluation_splits_are_known_in_any_case(written, asked, is_fixed):
+    dataset = CodecMaskDataset(numbered(6, split=written), asked, columns=None)
+    assert (items_of(dataset, epoch=0) == items_of(dataset, epoch=1)) == is_fixed
+
+
+@pytest.mark.parametrize("name", ["transform", "spans"])
+def test_a_function_without_its_generator_is_refused_at_construction(name):
+    with pytest.raises(ConfigError, match=rf"{name}\(record, rng\)"):
+        CodecMaskDataset(numbered(1), **{name: lambda record: record})
+
+
+def test_the_resumable_loader_collates_and_a_misplaced_sampler_is_named():
+    dataset = CodecMaskDataset(numbered(4))
+    weights = dataset.table.split.value_counts() / 8
+    sampler = DDPIndexBatchSampler(range(4), 4, groups=dataset.table.split, group_weights=weights)
+    (batch,) = ResumableLoader(dataset, batch_sampler=sampler)
+    assert batch["y_lens"].shape == (2,)
+    with pytest.raises(ConfigError, match="batch_sampler="):
+        next(iter(DataLoader(dataset, sampler=sampler)))

@@ -5,6 +5,7 @@ import json
 import pickle
 
 import pytest
+import torch
 
 from tests import reference
 from torchdata_kit import CodecConfig, ConfigError
@@ -89,3 +90,21 @@ def test_bad_settings_are_refused_by_name(settings, message):
         CodecConfig(**settings)
     with pytest.raises(ConfigError, match=message):
         dataclasses.replace(CodecConfig(), **settings)
+
+
+def test_an_id_taken_from_another_config_is_a_chosen_one():
+    config = CodecConfig()
+    assert CodecConfig(audio_vocab_size=1024, eog=config.eog).eog == 2049
+    assert dataclasses.replace(config, audio_vocab_size=1024, eog=config.eog).eog == 2049
+    assert CodecConfig(**{**vars(config), "eog": 3000}).eog == 3000
+
+
+def test_a_configs_values_load_from_a_checkpoint(tmp_path):
+    torch.save(dataclasses.asdict(CodecConfig()), tmp_path / "saved")
+    assert CodecConfig(**torch.load(tmp_path / "saved", weights_only=True)) == CodecConfig()
+
+
+@pytest.mark.parametrize("args", [None, "config.yaml", ["--max_n_spans", "2"]])
+def test_from_args_refuses_what_has_no_fields(args):
+    with pytest.raises(ConfigError, match="namespace or a mapping"):
+        CodecConfig.from_args(args)

@@ -176,3 +176,11 @@ def test_a_split_is_read_right_from_a_shard_that_it_shares_with_other_shapes(tmp
     pack_codec([other, *records, {**other, "id": "last"}], tmp_path / "pack")
     dataset = CodecMaskDataset(tmp_path / "pack", config=CodecConfig(layout="raw"))
     assert [item["y"].tolist() for item in dataset] == [each["codes"].tolist() for each in records]
+
+
+def test_a_pack_is_no_source_and_a_corpus_is_no_destination(tmp_path, corpus, pack):
+    for source in (pack, Pack(pack)):
+        with pytest.raises(ConfigError, match="merge_packs"):
+            pack_codec(source, tmp_path / "again")
+    with pytest.raises(ConfigError, match="folder of its own"):
+        pack_codec(corpus, corpus)

@@ -20,7 +20,15 @@ from tests.mel.data import (
     write_data,
 )
 from tests.tools.files import contents, put
-from torchdata_kit import ConfigError, DataError, MelSpecDataset, Pack, mel_spectrogram, pack_mels
+from torchdata_kit import (
+    ConfigError,
+    DataError,
+    MelRecipe,
+    MelSpecDataset,
+    Pack,
+    mel_spectrogram,
+    pack_mels,
+)
 
 
 def stored_values(pack):
@@ -265,3 +273,15 @@ def test_packing_again_keeps_the_splits_of_a_pack_that_skipped_items(tmp_path):
     pack_mels(records, tmp_path / "first", on_error="skip")
     pack_mels(tmp_path / "first", tmp_path / "second", dtype="float16")
     assert MelSpecDataset(tmp_path / "second", "validation", valid_size=3).ids == ["1", "2"]
+
+
+def test_a_dataset_is_packed_with_its_recipe(tmp_path):
+    pack_mels([{"mel": np.zeros((80, 9), np.float32)}], tmp_path / "first", recipe="hifigan")
+    pack_mels(MelSpecDataset(tmp_path / "first"), tmp_path / "second")
+    assert str(MelSpecDataset(tmp_path / "second").recipe) == str(MelRecipe.preset("hifigan"))
+
+
+def test_a_folder_of_manifests_is_not_packed_into_itself(tmp_path):
+    (tmp_path / "a.tsv").write_text("mel_path\na.npy\n")
+    with pytest.raises(ConfigError, match="folder of its own"):
+        pack_mels(tmp_path, tmp_path)

@@ -167,3 +167,9 @@ def test_the_loader_notices_a_sampler_built_for_another_dataset():
         ResumableLoader(range(11), batch_sampler=sampler)
     with pytest.warns(UserWarning, match="never reaches"):
         ResumableLoader(range(13), batch_sampler=sampler)
+
+
+def test_guessing_the_rank_of_several_replicas_gives_a_warning(monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.warns(UserWarning, match="no rank is known"):
+        assert DDPIndexBatchSampler(range(8), 2, num_replicas=2).rank == 0

@@ -216,3 +216,16 @@ def test_the_command_exits_1_on_a_fault_and_prints_no_control_characters(corpus,
     report = json.loads(capsys.readouterr().out)
     assert (report["ok"], len(report["bad_items"])) == (False, 60)
     assert "\x1b" not in str(check(corpus))
+
+
+def test_items_over_the_budget_are_counted_instead_of_costing_the_report(manifest):
+    report = check(manifest, max_tokens=25)
+    assert (report.over_budget, report.sampler.items) == (2, 3)
+    assert "2 items, which a sampler refuses" in str(report)
+    assert check(manifest, max_tokens=5).sampler is None
+
+
+def test_transposed_codes_are_not_taken_for_many_codebooks(tmp_path):
+    pack_codec([{"id": "a", "codes": np.ones((750, 4), int)}], tmp_path / "pack")
+    with pytest.raises(DataError, match="transposed"):
+        check(tmp_path / "pack")

@@ -3,6 +3,7 @@
 import copy
 import logging
 import operator
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,8 +23,10 @@ from torchdata_kit.batching.columns import (
     without_null_numbers,
 )
 from torchdata_kit.batching.keys import Keys, epoch_keys, generator
+from torchdata_kit.batching.neighbours import ByLength
 from torchdata_kit.batching.selection import Selection, chosen_items
 from torchdata_kit.batching.source import Reading, Record, Rows, Source
+from torchdata_kit.batching.transforms import LongerItemError, Transform, check_function
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, with_advice
 from torchdata_kit.pack.format import split_name
 
@@ -31,10 +34,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Self = TypeVar("Self", bound="BatchedDataset")
-Transform = Callable[[Record, np.random.Generator], Record]
 
 _logger = logging.getLogger("torchdata_kit")
 _MAX_FAILURES = 100
+_EVALUATION = re.compile("valid|val(?![a-z])|test|dev|eval", re.IGNORECASE)
 
 
 class BatchedDataset(Dataset[Item], ABC):
@@ -56,11 +59,11 @@ class BatchedDataset(Dataset[Item], ABC):
     ) -> None:
         if split is not None and not isinstance(split, str):
             raise ConfigError(f'split must be a name such as "train", but is {split!r}.')
-        if transform is not None and not callable(transform):
-            raise ConfigError("transform must be a function: transform(record, rng) -> record.")
+        check_function("transform", transform, "record")
         self._split = split and split_name(split)
-        self._is_training = not (self._split or "").startswith(("valid", "test", "dev"))
-        self._columns = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+        self._is_training = not _EVALUATION.match(self._split or "")
+        names = [columns] if isinstance(columns, str) else () if columns is None else columns
+        self._columns = list(dict.fromkeys(names))
         self._transform = transform
         self._needs_all_columns = transform is not None
         self._seed = require_int("seed", seed)
@@ -169,6 +172,8 @@ class BatchedDataset(Dataset[Item], ABC):
         pa.default_memory_pool().release_unused()
 
     def _batch(self, indices: Sequence[int]) -> BuiltBatch:
+        if len(indices) and isinstance(indices[0], list):
+            raise ConfigError("An index is a list. Pass a batch sampler as batch_sampler=.")
         items = np.fromiter(map(operator.index, indices), np.int64, len(indices))
         if not len(items):
             raise ConfigError("A batch needs at least one index.")
@@ -245,14 +250,7 @@ class BatchedDataset(Dataset[Item], ABC):
 
     def _stand_in(self, item: int, turn: Keys) -> tuple[list[Record], Keys]:
         """The nearest usable item by length: an empty batch would hang the other ranks."""
-        order, sorted_lengths = self._by_length
-        # Counted from the item's own place, so that neighbouring bad items get different ones.
-        length = self.lengths[item]
-        first, last = np.searchsorted(sorted_lengths, [length, length + 1])
-        place = first + np.searchsorted(order[first:last], item % len(self))
-        places = np.arange(max(place - _MAX_FAILURES, 0), min(place + _MAX_FAILURES + 1, len(self)))
-        nearest = np.lexsort((abs(places - place), abs(sorted_lengths[places] - length)))
-        for candidate in order[places[nearest[1:_MAX_FAILURES]]]:
+        for candidate in self._by_length.nearest(item % len(self), _MAX_FAILURES - 1):
             records, keys = self._load(np.array([candidate]), turn)
             if records:
                 return records, keys
@@ -263,19 +261,8 @@ class BatchedDataset(Dataset[Item], ABC):
         )
 
     @cached_property
-    def _by_length(self) -> tuple[Rows, NDArray[np.int64]]:
-        order = np.argsort(self.lengths, kind="stable")
-        return order, self.lengths[order]
-
-
-class LongerItemError(DataError):
-    """A fault of the transform, not of the item, so ``on_error="skip"`` does not hide it."""
-
-    def __init__(self, before: int, after: int) -> None:
-        super().__init__(
-            f"the transform made it longer, from {before:,} to {after:,}, which would break the "
-            "token budget. A transform may only keep an item's length, or shorten it."
-        )
+    def _by_length(self) -> ByLength:
+        return ByLength(self.lengths)
 
 
 def read_only(values: NDArray[Any]) -> NDArray[Any]:

@@ -101,12 +101,19 @@ def chosen_items(mask_or_indices: Any, size: int) -> Rows:
     if str(getattr(mask_or_indices, "dtype", "")) in ("boolean", "bool[pyarrow]"):
         mask_or_indices = mask_or_indices.fillna(False).astype(bool)  # As pandas reads a gap.
     chosen = to_numpy(mask_or_indices)
+    labels = np.asarray(getattr(mask_or_indices, "index", ()))
+    if chosen.dtype == bool and labels.dtype.kind in "iu" and labels.shape == chosen.shape:
+        # A mask from a sorted table names its items, and pandas too goes by those names.
+        order = np.argsort(labels)
+        chosen = chosen[order] if np.array_equal(labels[order], np.arange(size)) else chosen
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
         raise ConfigError("select takes one boolean for each item, or a list of indices.")
     if chosen.dtype.kind == "b":
         if len(chosen) != size:
             raise ConfigError(f"The mask has {len(chosen):,} values, for {size:,} items.")
         chosen = np.flatnonzero(chosen)
+    elif len(chosen) == size > 2 and 0 <= chosen.min() <= chosen.max() <= 1:
+        raise ConfigError("select got a 0 or 1 for each item. For a mask, use .astype(bool).")
     if not chosen.size:
         raise DataError(f"The selection keeps none of the {size:,} items.")
     if chosen.min() < -size or chosen.max() >= size:

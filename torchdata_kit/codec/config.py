@@ -1,10 +1,12 @@
 """The settings of the codec dataset, and the parts of them that each stage sees."""
 
 import math
+import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import InitVar, dataclass, fields
+from functools import lru_cache, partial
+from itertools import dropwhile
 from typing import Any
 
 from torchdata_kit.codec.layout import Layout
@@ -26,24 +28,32 @@ _SWITCHES = (
 _DERIVE: Any = None
 
 
-class _Derived:
-    """Marks a value that nobody chose, so that ``dataclasses.replace`` derives it again."""
+@dataclass(frozen=True, kw_only=True)
+class _Deriving:
+    """Remembers the values that nobody chose, so that ``dataclasses.replace`` derives them again.
 
-    field: str
+    ``replace`` passes its caller's keywords first, and then those that it carries over, starting
+    with ``_derived``. So the values themselves need no mark, and save as plain numbers.
+    """
 
+    _derived: InitVar[Any] = None
 
-class _DerivedId(_Derived, int):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+    def __new__(cls, *_: Any, **given: Any) -> Any:
+        self, old = super().__new__(cls), given.get("_derived") or {}
+        carried = dropwhile(lambda name: name != "_derived", given)
+        vars(self)["_derived"] = {n: old[n] for n in carried if n in old and old[n] == given[n]}
+        return self
 
-
-class _DerivedDelays(_Derived, tuple[int, ...]):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, (tuple(self),)
+    def _settle(self, name: str, default: Any, check: Callable[[Any], Any]) -> None:
+        values = vars(self)
+        if values[name] is None or name in values["_derived"]:
+            values[name] = values["_derived"][name] = default
+        else:
+            values[name] = check(values[name])
 
 
 @dataclass(frozen=True, kw_only=True)
-class CodecConfig:
+class CodecConfig(_Deriving):
     """How codec items are filtered, masked and laid out. The defaults are SSR-Speech's.
 
     An id or ``delays`` left at ``None`` is derived from the other fields, and follows them through
@@ -85,7 +95,7 @@ class CodecConfig:
     delays: Sequence[int] = _DERIVE
     layout: str = "ssr"
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _derived: Any) -> None:
         values = vars(self)
         for name, minimum in _MINIMA.items():
             values[name] = require_int(name, values[name], minimum)
@@ -98,20 +108,16 @@ class CodecConfig:
         ids = {name: first_special + offset for offset, name in enumerate(_SPECIALS)}
         ids.update(mts=self.audio_vocab_size + self.n_special, text_pad_token=self.text_vocab_size)
         for name, default in ids.items():
-            if self._is_derived(name):
-                self._derive(name, _DerivedId(default))
-            else:
-                values[name] = require_int(name, values[name], 0)
-        if self._is_derived("delays"):
-            self._derive("delays", _DerivedDelays(range(self.n_codebooks)))
-        else:
-            values["delays"] = normalise_delays(self.delays)
+            self._settle(name, default, partial(require_int, name, minimum=0))
+        self._settle("delays", tuple(range(self.n_codebooks)), normalise_delays)
         self._check_ranges()
         self._check_ids()
 
     @classmethod
     def from_args(cls, args: Any) -> "CodecConfig":
         """From an ``argparse.Namespace`` or a mapping. Unknown fields are ignored."""
+        if args is None or isinstance(args, (str, os.PathLike, list)):
+            raise ConfigError(f"from_args takes a namespace or a mapping, not {args!r:.80}.")
         names = [field.name for field in fields(cls)]
         if isinstance(args, Mapping):
             return cls(**{name: args[name] for name in names if name in args})
@@ -121,18 +127,6 @@ class CodecConfig:
     def vocab_size(self) -> int:
         """The embedding size that ``y`` needs."""
         return layout_of(self).vocab_size
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        chosen = {name: value for name, value in vars(self).items() if not self._is_derived(name)}
-        return self.from_args, (chosen,)
-
-    def _is_derived(self, name: str) -> bool:
-        value = getattr(self, name)
-        return value is None or getattr(value, "field", None) == name
-
-    def _derive(self, name: str, value: _Derived) -> None:
-        value.field = name
-        vars(self)[name] = value
 
     def _check_ranges(self) -> None:
         require_choice("layout", self.layout, ("ssr", "raw"))
@@ -185,12 +179,12 @@ def layout_of(config: CodecConfig) -> Layout:
     is_raw = config.layout == "raw"
     return Layout(
         delays=(0,) * config.n_codebooks if is_raw else tuple(config.delays),
-        fill=int(config.empty_token),
-        eog=int(config.eog),
-        pad=int(config.audio_pad_token),
-        eos=int(config.eos),
-        sos=int(config.sos),
-        first_mask=int(config.mts),
+        fill=config.empty_token,
+        eog=config.eog,
+        pad=config.audio_pad_token,
+        eos=config.eos,
+        sos=config.sos,
+        first_mask=config.mts,
         max_spans=0 if is_raw else config.max_n_spans,
         first_code=config.n_special if config.special_first else 0,
         n_codes=config.audio_vocab_size,

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import PadCollate
-from torchdata_kit.batching.dataset import BatchedDataset, LongerItemError, Transform, read_only
+from torchdata_kit.batching.dataset import BatchedDataset, read_only
 from torchdata_kit.batching.keys import Keys, generator, uniforms
 from torchdata_kit.batching.source import Record, as_sources
+from torchdata_kit.batching.transforms import LongerItemError, Transform, check_function
 from torchdata_kit.codec.config import (
     CodecConfig,
     checked_config,
@@ -93,11 +94,9 @@ class CodecMaskDataset(BatchedDataset):
         self._limits = limits_of(config)
         if not self._split:
             raise ConfigError(f'split must be a name such as "train", but is {split!r}.')
-        if spans is not None and (not callable(spans) or not self._layout.max_spans):
-            raise ConfigError(
-                "spans must be a function, spans(record, rng) -> [(start, end), ...], and needs "
-                'layout="ssr" with max_n_spans of at least 1.'
-            )
+        check_function("spans", spans, "[(start, end), ...]")
+        if spans is not None and not self._layout.max_spans:
+            raise ConfigError('spans needs layout="ssr", with max_n_spans of at least 1.')
         if taken := {*CodecCollate._keys, "x_lens", "y_lens"}.intersection(self._columns):
             raise ConfigError(f"The column {taken.pop()!r} has the name of one of a batch's keys.")
         self._spans = spans
@@ -111,7 +110,7 @@ class CodecMaskDataset(BatchedDataset):
         if not config.dynamic_batching:
             self._width = int(self._widths(self.frames).max())
         text_width = config.text_max_length if config.pad_x else None
-        pads = int(config.text_pad_token), int(config.audio_pad_token)
+        pads = config.text_pad_token, config.audio_pad_token
         self.collate = CodecCollate(*pads, text_width, self._width)
 
     @property

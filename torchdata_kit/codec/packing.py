@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchdata_kit.codec.corpus import TextCorpus, as_corpus, clip_files, read_manifest
+from torchdata_kit.codec.corpus import TextCorpus, as_corpus, clip_files, corpus_root, read_manifest
 from torchdata_kit.codec.limits import check_range
 from torchdata_kit.codec.records import RecordReader
 from torchdata_kit.codec.stored import BLANK_TEXT
 from torchdata_kit.codec.text_files import ClipFiles, given_vocab
-from torchdata_kit.errors import DataError, require_int, require_number
-from torchdata_kit.pack.job import PackJob
+from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
+from torchdata_kit.pack.job import PackJob, check_apart
+from torchdata_kit.pack.reader import names_a_pack
 from torchdata_kit.pack.report import PackReport
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
@@ -52,8 +53,11 @@ def pack_codec(
     symbols = given_vocab(vocab, storage_options)
     folder = Location.of(dest, storage_options)
 
+    if names_a_pack(source, storage_options):
+        raise ConfigError("The source is already a pack. To copy or join packs, use merge_packs.")
     if isinstance(source, (str, os.PathLike, TextCorpus)):
         corpus = as_corpus(source, storage_options)
+        check_apart(corpus_root(corpus), folder)
         job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
         return _pack_corpus(job, corpus, symbols, facts)
     # Records are already here, and sending them to another process costs more than writing them.

@@ -134,8 +134,12 @@ def spans_from_seconds(
     def frames(seconds: float) -> float:
         return min(max(round(seconds * rate, 6), 0), n_frames)  # 0.58 * 50 is a little under 29.
 
+    try:
+        edits = sorted((float(start), float(end)) for start, end in times)
+    except (TypeError, ValueError):
+        raise DataError(f"times must be a list of (start, end), but is {times!r:.80}.") from None
     spans: list[Span] = []
-    for start, end in sorted((float(start), float(end)) for start, end in times):
+    for start, end in edits:
         if not 0 <= start <= end or round((start - margin) * rate, 6) > n_frames:
             raise DataError(
                 f"The edit ({start:g}, {end:g}) must run forwards, and start inside the clip's "

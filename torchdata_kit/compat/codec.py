@@ -89,7 +89,8 @@ class dataset(CodecMaskDataset):
         self, y: torch.Tensor, non_mask_intervals: Intervals, mask_intervals: Intervals
     ) -> list[torch.Tensor]:
         """The kept segments between ``sos`` and ``eos``, then each masked one with its ``eog``."""
-        sos, eos, eog = (y.new_full((len(y), 1), self._token(n)) for n in ("sos", "eos", "eog"))
+        tokens = self.config.sos, self.config.eos, self.config.eog
+        sos, eos, eog = (y.new_full((len(y), 1), token) for token in tokens)
         kept = [y[:, start:end] for start, end in non_mask_intervals]
         kept[0] = torch.hstack([sos, kept[0]])
         kept[-1] = torch.hstack([kept[-1], eos])
@@ -97,7 +98,7 @@ class dataset(CodecMaskDataset):
 
     def shift(self, rearranged_y: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Each segment, delayed."""
-        pattern = DelayPattern(self.config.delays, self._token("empty_token"))
+        pattern = DelayPattern(self.config.delays, self.config.empty_token)
         return [pattern.apply(segment) for segment in rearranged_y]
 
     def insert_mask(
@@ -110,7 +111,7 @@ class dataset(CodecMaskDataset):
                 f"Expected 2n + 1 segments for n of at most {slots} spans, not {len(shifted_y)}."
             )
         order = torch.randperm(slots) if self.config.shuffle_mask_embedding else torch.arange(slots)
-        tokens = (self._token("mts") + order[:count]).tolist() * 2
+        tokens = (self.config.mts + order[:count]).tolist() * 2
         pieces, positions = [shifted_y[0]], []
         for token, segment in zip(tokens, shifted_y[1:], strict=True):
             positions.append(sum(piece.shape[1] for piece in pieces))
@@ -143,9 +144,6 @@ class dataset(CodecMaskDataset):
     ) -> torch.Tensor:
         """``DelayPattern.revert``."""
         return _pattern(n_q, delays, special_token, empty_initial).revert(pattern_tokens)
-
-    def _token(self, name: str) -> int:
-        return int(getattr(self.config, name))
 
     def _own_spans(self, record: Record, rng: np.random.Generator) -> Intervals:
         return self.prepare_mask_intervals(record["codes"].shape[1])[0]

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
-from torchdata_kit.batching.dataset import BatchedDataset, LongerItemError, Transform
+from torchdata_kit.batching.dataset import BatchedDataset
 from torchdata_kit.batching.keys import Keys, uniforms
 from torchdata_kit.batching.source import Record, Rows, Source, as_sources
+from torchdata_kit.batching.transforms import LongerItemError, Transform
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
 from torchdata_kit.mel import npy
 from torchdata_kit.mel.audio import as_float, check_samples

@@ -19,9 +19,8 @@ from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
 from torchdata_kit.mel.records import RecordClip, Records
 from torchdata_kit.mel.rows import stored_clips
 from torchdata_kit.pack.format import POSITION
-from torchdata_kit.pack.index import is_pack
-from torchdata_kit.pack.job import PackJob
-from torchdata_kit.pack.reader import Pack
+from torchdata_kit.pack.job import PackJob, check_apart
+from torchdata_kit.pack.reader import Pack, names_a_pack
 from torchdata_kit.pack.report import PackReport
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
@@ -48,13 +47,15 @@ def pack_mels(
     arrays. ``dtype="float16"`` halves the pack, with an error of at most 0.008. A rerun after a
     kill keeps the finished shards.
     """
+    if recipe is None and isinstance(known := getattr(source, "recipe", None), MelRecipe):
+        recipe = known  # A dataset knows how its mels were made.
     recipe = None if recipe is None else as_recipe(recipe)
     require_choice("dtype", dtype, ("float32", "float16"))
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
     sources = source if isinstance(source, (list, tuple)) and source else [source]
     positions = None
-    if any(_is_pack(each, storage_options) for each in sources):
+    if any(names_a_pack(each, storage_options) for each in sources):
         if len(sources) > 1:
             raise ConfigError("Packs are not joined here. Pack each source, then use merge_packs.")
         (pack,) = sources
@@ -66,6 +67,9 @@ def pack_mels(
         positions = pack.index[POSITION].to_numpy()  # They decide the splits and the randomness.
         rows, clips = _store_records(job, records, recipe, dtype)
     elif all(isinstance(each, (str, os.PathLike)) or is_frame(each) for each in sources):
+        for each in sources:
+            if not is_frame(each):
+                check_apart(Location.of(each), folder)
         manifest = read_manifest(sources, recipe is not None, path_map, on_error, storage_options)
         rows, clips = _store_files(job, manifest, recipe, dtype)
     elif isinstance(source, Mapping) or not (
@@ -128,12 +132,6 @@ class _RecordLoader:
 
     def name(self, clip: RecordClip) -> str:
         return str(clip)
-
-
-def _is_pack(source: object, options: StorageOptions) -> bool:
-    if isinstance(source, (str, os.PathLike)):
-        return is_pack(Location.of(source, options))
-    return isinstance(source, Pack)
 
 
 def _store_files(

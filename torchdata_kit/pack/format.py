@@ -188,7 +188,9 @@ def staged_index(pack: Location, index: File) -> Location:
 
 def split_name(split: str) -> str:
     """The usual spelling of a split."""
-    return "validation" if split in ("val", "valid") else split
+    if split.lower() in ("val", "valid", "validation"):
+        return "validation"
+    return split.lower() if split.lower() in ("train", "test") else split
 
 
 def checksum(pieces: Iterable[bytes | memoryview]) -> tuple[int, int]:

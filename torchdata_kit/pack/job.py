@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from torchdata_kit.errors import DataError, require_choice, with_advice
+from torchdata_kit.errors import ConfigError, DataError, require_choice, with_advice
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.destination import Destination
 from torchdata_kit.pack.format import POSITION
@@ -129,3 +129,9 @@ class PackJob:
         is_stored = np.ones(self._clip_count, bool)
         is_stored[list(self._faults)] = False
         return is_stored
+
+
+def check_apart(source: Location, dest: Location) -> None:
+    """Refuse to pack a folder into itself, where the pack would hide later edits of its source."""
+    if source == dest:
+        raise ConfigError(f"{dest} is the source. A pack needs a folder of its own.")

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ from torchdata_kit.errors import DataError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.arrays import ArrayReader
 from torchdata_kit.pack.format import INDEX_NAME, Header, ShardFile
-from torchdata_kit.pack.index import item_columns, open_pack, read_index_file
+from torchdata_kit.pack.index import is_pack, item_columns, open_pack, read_index_file
 from torchdata_kit.pack.rows import some_of
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
@@ -106,3 +107,10 @@ def _is_intact(folder: Location, file: ShardFile) -> bool:
 def pack_location(source: "PathLike | Location | Pack", options: StorageOptions) -> Location:
     """The location of a source, which may be given as an open ``Pack``."""
     return source._folder if isinstance(source, Pack) else Location.of(source, options)
+
+
+def names_a_pack(source: object, options: StorageOptions) -> bool:
+    """Whether a ``source`` argument is an open ``Pack``, or the location of one."""
+    if isinstance(source, (str, os.PathLike, Location)):
+        return is_pack(Location.of(source, options))
+    return isinstance(source, Pack)

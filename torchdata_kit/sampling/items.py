@@ -79,7 +79,7 @@ class Items:
         elif group_weights is not None:
             raise ConfigError("group_weights needs groups: pass a label for each dataset index.")
         self.once = Pool(indices, sorted_lengths, edges_of(sizes), np.zeros(len(sizes), np.int64))
-        self.quotas = _quotas(self.labels, sizes, group_weights or {})
+        self.quotas = _quotas(self.labels, sizes, {} if group_weights is None else group_weights)
         self.unweighted = self.quotas == sizes and all(sizes)
 
     def pool(self, turn: int) -> Pool:
@@ -207,7 +207,7 @@ def _label_codes(
 
 
 def _quotas(labels: list[Any], sizes: list[int], weights: Mapping[Any, float]) -> list[int]:
-    if not isinstance(weights, Mapping):
+    if not hasattr(weights, "items"):  # A pandas Series will do.
         raise ConfigError(f"group_weights must map labels to weights, but is {weights!r}.")
     known = set(labels)
     for label, weight in weights.items():

@@ -22,7 +22,8 @@ class ResumableLoader(DataLoader[Item]):
         state = loader.state_dict()
         loader.load_state_dict(state)  # the next batch is the one that would have come next
 
-    ``batch_sampler`` is a ``DDPIndexBatchSampler``, and other keywords are ``DataLoader``'s.
+    ``batch_sampler`` is a ``DDPIndexBatchSampler``, and other keywords are ``DataLoader``'s. For
+    this library's datasets, ``collate_fn`` defaults to ``dataset.collate``.
     """
 
     batch_sampler: DDPIndexBatchSampler
@@ -42,6 +43,8 @@ class ResumableLoader(DataLoader[Item]):
         if not options.get("in_order", True):
             raise ConfigError("Resuming needs batches in order: leave out in_order=False.")
         _check_dataset(dataset, batch_sampler._planner.items)
+        if isinstance(dataset, BatchedDataset):
+            options.setdefault("collate_fn", dataset.collate)
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
         self._progress = batch_sampler._progress
         self._feed = _Feed()

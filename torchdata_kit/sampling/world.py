@@ -1,6 +1,7 @@
 """The world size and rank of this process."""
 
 import os
+import warnings
 
 import torch.distributed as dist
 
@@ -23,6 +24,12 @@ def find_world(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
                 "WORLD_SIZE is set but RANK is not, so every process would read the same batches. "
                 "Pass rank, or build the sampler once torch.distributed is initialised (in "
                 "Lightning, inside train_dataloader)."
+            )
+        if "RANK" not in os.environ:
+            warnings.warn(
+                f"num_replicas is {num_replicas}, but no rank is known, so this is rank 0. If "
+                "every process does so, they all read the same part of the data. Pass rank.",
+                stacklevel=3,
             )
         rank = _from_environment("RANK", "0")
     if require_int("rank", rank, 0) >= num_replicas:

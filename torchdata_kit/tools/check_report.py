@@ -46,6 +46,8 @@ class CheckReport:
     assumed: str | None = None
     """The codec settings that were fitted to the data, for want of a config."""
     sampler: SamplerSummary | None = None
+    over_budget: int = 0
+    """Items longer than ``max_tokens``. A sampler would refuse them, and the summary lacks them."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ok", not any(self._faults().values()))
@@ -59,6 +61,8 @@ class CheckReport:
             "checksums": self.checksums and f"{self.checksums:,} files compared",
             "stale": self.stale_frame_counts and f"{self.stale_frame_counts:,} frame counts",
             "assumed": self.assumed,
+            "over budget": self.over_budget
+            and f"{self.over_budget:,} items, which a sampler refuses",
         }
         lines = [f"{self.source}: {self.kind}"]
         lines += [f"  {name:<12} {value}" for name, value in facts.items() if value]

@@ -90,7 +90,11 @@ def check(
     if max_tokens is None or not report.frames:
         return report
     lengths = _training_lengths(source, config, findings, list(report.splits))
-    sampler = DDPIndexBatchSampler(None, None, ranks, 0, lengths=lengths, max_tokens=max_tokens)
+    fitting = lengths[lengths <= max_tokens]
+    report = replace(report, over_budget=len(lengths) - len(fitting))
+    if not len(fitting):
+        return report
+    sampler = DDPIndexBatchSampler(None, None, ranks, 0, lengths=fitting, max_tokens=max_tokens)
     return replace(report, sampler=sampler.summary())
 
 

@@ -19,6 +19,7 @@ from torchdata_kit.storage.location import Location, StorageOptions
 from torchdata_kit.storage.reading import listing
 
 _SAMPLE_CLIPS = 64
+_MOST_CODEBOOKS = 64
 _UNFILTERED = {"audio_min_length": 0, "text_min_length": 0, "drop_long": False}
 
 
@@ -71,12 +72,17 @@ def _config(
     stored: Mapping[str, Any], rows: ArrayLike, top_codes: ArrayLike, top_text: int
 ) -> CodecConfig:
     default = CodecConfig()
+    if (usual_rows := _median(rows)) > _MOST_CODEBOOKS:
+        raise DataError(
+            f"The usual item has {usual_rows} rows of codes, so they look transposed: codes must "
+            f"be [codebooks, frames]. If not, pass a config with n_codebooks={usual_rows}."
+        )
     # Medians, so that a few bad items do not set the standard that they are judged by.
     n_codes = max(1 << max(_median(top_codes), 0).bit_length(), default.audio_vocab_size)
     top_text = max(top_text, max(stored.get("vocab", {}).values(), default=0))
     return CodecConfig.from_args(
         {
-            "n_codebooks": _median(rows) or default.n_codebooks,
+            "n_codebooks": usual_rows or default.n_codebooks,
             "audio_vocab_size": n_codes,
             "text_vocab_size": max(top_text + 1, default.text_vocab_size),
             **_UNFILTERED,
