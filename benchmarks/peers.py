@@ -115,7 +115,7 @@ def draw(costs, path):
         colours = ["#E69F00" if name.startswith(OURS) else "#999999" for name in names]
         bars = panel.barh(names, [1 / cost[name] for name in names], color=colours)
         panel.bar_label(bars, fmt="{:,.0f}", padding=3)
-        panel.set(title=f"{kind}: items a second, on one core", xticks=[], xmargin=0.2)
+        panel.set(title=f"{kind}: items a second, on one core", xticks=[], xmargin=0.3)
     figure.savefig(path)
 
 

@@ -42,7 +42,8 @@ def warm_cache(kind, local, remote, cache, targets):
     """Epochs in random order, in CPU time: a warm cache waits for nothing."""
     here, there = kind(local), kind(remote, cache=Cache(cache))
     batches = shuffled_batches(here)
-    cost = interleave({"local": epoch(here, batches), "cached": epoch(there, batches)}, rounds=15)
+    turn = batches[:50]  # Short turns, so that a drift in the machine's speed falls on both alike.
+    cost = interleave({"local": epoch(here, turn), "cached": epoch(there, turn)}, rounds=101)
 
     def first_epoch(source):
         """A new run reads each cached shard through once, to check it."""

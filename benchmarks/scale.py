@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from torch.utils.data import DataLoader
+import torch
 
 from benchmarks.corpora import generated_records, text_corpus
 from benchmarks.harness import Targets, arguments, interleave
-from torchdata_kit import CodecConfig, CodecMaskDataset, DDPIndexBatchSampler, pack_codec
+from torchdata_kit import CodecConfig, CodecMaskDataset, pack_codec
+from torchdata_kit.batching.indices import epoch_indices
 
 ITEMS = 1_000_000
 SHORT_CLIPS = CodecConfig(audio_min_length=0)
@@ -35,29 +36,37 @@ def open_cost(small_pack, pack):
     return (private_bytes() - before) / len(dataset)
 
 
-class WorkerMemory:
-    """A collate that says how much memory its worker has made its own, by copy-on-write too."""
-
-    def __init__(self, collate):
-        self.collate, self.calls = collate, 0
-
-    def __call__(self, items):
-        self.collate(items)
-        self.calls += 1
-        if self.calls % 100:
-            return None
-        maps = psutil.Process().memory_maps()
-        return sum(each.private_dirty for each in maps if not each.path.endswith(".npy"))
+def own_bytes():
+    """The memory that this process has made its own, by copy-on-write too."""
+    maps = psutil.Process().memory_maps()
+    return sum(each.private_dirty for each in maps if not each.path.endswith(".npy"))
 
 
-def worker_growth(pack):
-    """Bytes that a worker gains between its 100th batch and the end of an epoch."""
-    dataset = CodecMaskDataset(pack, config=SHORT_CLIPS)
-    sampler = DDPIndexBatchSampler(lengths=dataset.lengths, batch_size=256)
-    collate = WorkerMemory(dataset.collate)
-    loader = DataLoader(dataset, batch_sampler=sampler, collate_fn=collate, num_workers=1)
-    sizes = [size for size in loader if size is not None]
-    return sizes[-1] - sizes[0]
+def worker_growth(dataset, on_batch=len):
+    """Bytes an item that a forked worker gains between its 100th batch and the end of an epoch.
+
+    The parent sleeps meanwhile: a page that it wrote to would leave the old copy to the worker,
+    and count as the worker's growth.
+    """
+    batches = np.array_split(
+        np.random.default_rng(0).permutation(len(dataset)), len(dataset) // 256
+    )
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def work():
+        torch.set_num_threads(1)
+        for number, batch in enumerate(batches):
+            dataset.collate(dataset.__getitems__(epoch_indices(batch.tolist(), 0)))
+            on_batch(batch)
+            if number == 100:
+                before = own_bytes()
+        sender.send(own_bytes() - before)
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join()
+    sender.close()
+    return receiver.recv() / len(dataset)
 
 
 def packing(corpus):
@@ -87,8 +96,11 @@ def main():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
             held = fresh.submit(open_cost, small, pack).result()
         targets.at_most("bytes an item in an open dataset", held, 200)
-        # One Python object for each item would be 50 bytes or more.
-        targets.at_most("bytes an item that a worker grows by", worker_growth(pack) / ITEMS, 1)
+        dataset = CodecMaskDataset(pack, config=SHORT_CLIPS)
+        targets.at_most("bytes an item that a worker grows by", worker_growth(dataset), 1)
+        ids = list(dataset.ids)
+        with_list = worker_growth(dataset, lambda batch: [ids[index] for index in batch])
+        print(f"the same if it also read the ids from a Python list: {with_list:.1f}")
     targets.finish()
 
 
