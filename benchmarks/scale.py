@@ -1,5 +1,6 @@
-"""Packing time against corpus size, and the memory of a dataset of a million items."""
+"""Packing time against corpus size, and the memory of a dataset of a million items (Linux)."""
 
+import ctypes
 import gc
 import multiprocessing
 import tempfile
@@ -17,6 +18,7 @@ from torchdata_kit import CodecConfig, CodecMaskDataset, pack_codec
 from torchdata_kit.batching.indices import epoch_indices
 
 ITEMS = 1_000_000
+PR_SET_THP_DISABLE = 41
 SHORT_CLIPS = CodecConfig(audio_min_length=0)
 
 
@@ -36,31 +38,39 @@ def open_cost(small_pack, pack):
     return (private_bytes() - before) / len(dataset)
 
 
-def own_bytes():
-    """The memory that this process has made its own, by copy-on-write too."""
-    maps = psutil.Process().memory_maps()
-    return sum(each.private_dirty for each in maps if not each.path.endswith(".npy"))
+def family_bytes():
+    """The heap of a worker and its parent together, in which a page that they share counts once.
+
+    The worker's private memory alone would also grow whenever the parent gave a shared page back.
+    """
+    worker = psutil.Process()
+    maps = [*worker.memory_maps(), *worker.parent().memory_maps()]
+    return sum(each.pss for each in maps if each.path.startswith("["))
 
 
 def worker_growth(dataset, on_batch=len):
-    """Bytes an item that a forked worker gains between its 100th batch and the end of an epoch.
+    """Bytes an item that a forked worker adds from batch 200 to the end, by copy-on-write too.
 
-    The parent sleeps meanwhile: a page that it wrote to would leave the old copy to the worker,
-    and count as the worker's growth.
+    The start is left out, since any process's first full garbage collection copies the pages of
+    every imported module. Huge pages are off, since the kernel copies shared pages to make them.
     """
-    batches = np.array_split(
-        np.random.default_rng(0).permutation(len(dataset)), len(dataset) // 256
-    )
+    ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    order = np.random.default_rng(0).permutation(len(dataset))
+    batches = np.array_split(order, len(dataset) // 256)
     receiver, sender = multiprocessing.Pipe(duplex=False)
+
+    def memory_after(batches):
+        for batch in batches:
+            dataset.collate(dataset.__getitems__(epoch_indices(batch.tolist(), 0)))
+            on_batch(batch)
+        gc.collect()
+        return family_bytes()
 
     def work():
         torch.set_num_threads(1)
-        for number, batch in enumerate(batches):
-            dataset.collate(dataset.__getitems__(epoch_indices(batch.tolist(), 0)))
-            on_batch(batch)
-            if number == 100:
-                before = own_bytes()
-        sender.send(own_bytes() - before)
+        memory_after([])
+        before = memory_after(batches[:200])
+        sender.send(memory_after(batches[200:]) - before)
 
     worker = multiprocessing.get_context("fork").Process(target=work)
     worker.start()
