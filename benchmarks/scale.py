@@ -49,14 +49,15 @@ def family_bytes():
 
 
 def worker_growth(dataset, on_batch=len):
-    """Bytes an item that a forked worker adds from batch 200 to the end, by copy-on-write too.
+    """Bytes an item that a forked worker adds over an epoch, by copy-on-write too.
 
-    The start is left out, since any process's first full garbage collection copies the pages of
-    every imported module. Huge pages are off, since the kernel copies shared pages to make them.
+    It warms up on the first 2,000 items, since any process's first full garbage collection copies
+    the pages of every imported module. Huge pages are off: the kernel copies pages to make them.
     """
     ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
     order = np.random.default_rng(0).permutation(len(dataset))
     batches = np.array_split(order, len(dataset) // 256)
+    warm_up = [batch % 2000 for batch in batches[:500]]
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def memory_after(batches):
@@ -69,8 +70,8 @@ def worker_growth(dataset, on_batch=len):
     def work():
         torch.set_num_threads(1)
         memory_after([])
-        before = memory_after(batches[:200])
-        sender.send(memory_after(batches[200:]) - before)
+        before = memory_after(warm_up)
+        sender.send(memory_after(batches) - before)
 
     worker = multiprocessing.get_context("fork").Process(target=work)
     worker.start()
