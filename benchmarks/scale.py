@@ -56,8 +56,8 @@ def worker_growth(dataset, on_batch=len):
     """
     ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
     order = np.random.default_rng(0).permutation(len(dataset))
-    batches = np.array_split(order, len(dataset) // 256)
-    warm_up = [batch % 2000 for batch in batches[:500]]
+    batches = order.reshape(-1, 250)  # One array, as a list of them would itself be copied.
+    warm_up = batches[:500] % 2000
     receiver, sender = multiprocessing.Pipe(duplex=False)
 
     def memory_after(batches):
