@@ -21,7 +21,9 @@ def put(folder, files):
 def contents(folder):
     """Every entry, hidden ones too: a file's bytes, or a subfolder's own contents."""
     folder = Location.of(folder)
-    return {
+    entries = {
         name: contents(folder / name) if size is None else read(folder / name)
         for name, size in listing(folder).items()
     }
+    # An object store has only files, but SeaweedFS lists an emptied folder for a while.
+    return {name: each for name, each in entries.items() if folder.is_local or each != {}}
