@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchdata_kit.pack.format import Header
+from torchdata_kit.pack.rows import split_sizes
 from torchdata_kit.storage.location import Location
 
 
@@ -49,11 +49,10 @@ class PackReport:
 
 def report_on(folder: Location, header: Header, index: pa.Table) -> PackReport:
     """The report of a pack that has just been committed."""
-    counts = pc.value_counts(index["split"].drop_null()).to_pylist()
     return PackReport(
         dest=str(folder),
         items=len(index),
-        splits={count["values"]: count["counts"] for count in counts},
+        splits=split_sizes(index["split"]),
         shards=len(header.shards),
         bytes=header.index.size + sum(file.size for file in header.files.values()),
     )

@@ -131,6 +131,12 @@ def rows_of_split(splits: pa.ChunkedArray, split: str | None) -> NDArray[np.int6
     return np.flatnonzero(chosen.to_numpy())
 
 
+def split_sizes(splits: pa.ChunkedArray) -> dict[str, int]:
+    """How many rows each split has, in the order in which the splits first occur."""
+    counts = pc.value_counts(splits.drop_null()).to_pylist()
+    return {count["values"]: count["counts"] for count in counts}
+
+
 def repeated(values: pa.ChunkedArray) -> list[Any]:
     """The values that occur more than once."""
     counts = pc.value_counts(values)

@@ -19,11 +19,18 @@ from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
 from torchdata_kit.pack.index import open_pack, read_header
 from torchdata_kit.pack.reader import damaged_files
+from torchdata_kit.pack.rows import split_sizes
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tools import inspection
 from torchdata_kit.tools.check_report import BadItem, CheckReport
-from torchdata_kit.tools.identify import contents_of, describe, fitted_config, identify
+from torchdata_kit.tools.identify import (
+    config_for_corpus,
+    config_for_pack,
+    contents_of,
+    describe,
+    identify,
+)
 from torchdata_kit.tools.inspection import Findings
 
 _PERCENTILES = {"min": 0, "5%": 5, "25%": 25, "50%": 50, "75%": 75, "95%": 95, "max": 100}
@@ -63,7 +70,7 @@ def check(
     form, source = identify(source, storage_options)
     if form == "corpus":
         report = CheckReport(str(corpus_root(source)), "codec corpus")
-        config = given or fitted_config(source)
+        config = given or config_for_corpus(source)
         findings = inspection.inspect_corpus(source, config, executor)
     elif form == "manifest":
         manifest = read_manifest([source], recipe is not None, path_map, "skip", storage_options)
@@ -77,7 +84,7 @@ def check(
             return replace(report, damaged_files=tuple(damaged))
         header, index = open_pack(source)
         if contents == "codec":
-            config = given or fitted_config(source)
+            config = given or config_for_pack(header, index)
             findings = inspection.inspect_codec_pack(source, header, index, config)
         elif contents == "mel":
             config, findings = None, inspection.inspect_mel_pack(source, index, recipe)
@@ -110,11 +117,10 @@ def _with_findings(report: CheckReport, findings: Findings) -> CheckReport:
         clips, is_repeated = ids, _has_several(ids * len(rows) + splits, np.arange(len(rows)))
     else:  # A clip's several captions are no repeats.
         clips, is_repeated = findings.clips, _has_several(ids, findings.clips)
-    counts = pc.value_counts(rows["split"].drop_null()).to_pylist()
     return replace(
         report,
         items=len(rows),
-        splits={count["values"]: count["counts"] for count in counts},
+        splits=split_sizes(rows["split"]),
         hours=_hours(findings, is_good),
         frames={
             name: int(np.percentile(frames, share, method="inverted_cdf"))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from torchdata_kit.codec.config import CodecConfig
@@ -13,9 +14,9 @@ from torchdata_kit.codec.stored import check_is_codec
 from torchdata_kit.errors import DataError
 from torchdata_kit.mel.manifest import is_frame
 from torchdata_kit.pack.format import Header
-from torchdata_kit.pack.index import is_pack, open_pack
+from torchdata_kit.pack.index import is_pack
 from torchdata_kit.pack.reader import pack_location
-from torchdata_kit.storage.location import Location, StorageOptions
+from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.storage.reading import listing
 
 _SAMPLE_CLIPS = 64
@@ -47,12 +48,14 @@ def contents_of(header: Header) -> str:
     return "mel" if "mel" in header.fields else "arrays"
 
 
-def fitted_config(source: TextCorpus | Location) -> CodecConfig:
-    """A config without filters that takes the usual item of a corpus or a codec pack."""
-    if isinstance(source, Location):
-        header, index = open_pack(source)
-        top_text = int(np.max(index["text.max"])) if "text" in header.fields else 0
-        return _config(header.metadata, index["codes.dim0"], index["codes.max"], top_text)
+def config_for_pack(header: Header, index: pa.Table) -> CodecConfig:
+    """A config without filters that takes the usual item of a codec pack."""
+    top_text = int(np.max(index["text.max"])) if "text" in header.fields else 0
+    return _config(header.metadata, index["codes.dim0"], index["codes.max"], top_text)
+
+
+def config_for_corpus(source: TextCorpus) -> CodecConfig:
+    """A config without filters that takes the usual item of a corpus, going by a sample."""
     files, clips = clip_files(source), []
     for split in source.splits:
         ids = read_manifest(source, split)["id"]
@@ -63,7 +66,7 @@ def fitted_config(source: TextCorpus | Location) -> CodecConfig:
 
 
 def describe(config: CodecConfig) -> str:
-    """The settings that ``fitted_config`` decides."""
+    """The settings that are fitted to the data."""
     names = ("n_codebooks", "audio_vocab_size", "text_vocab_size", "encodec_sr")
     return ", ".join(f"{name}={getattr(config, name):.10g}" for name in names) + ", no filters"
 

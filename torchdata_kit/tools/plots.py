@@ -12,11 +12,11 @@ from torchdata_kit.errors import ConfigError, DataError, require_extra
 from torchdata_kit.mel.dataset import MelSpecDataset
 from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe
-from torchdata_kit.pack.index import read_header
+from torchdata_kit.pack.index import open_pack, read_header
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tensors import to_numpy
-from torchdata_kit.tools.identify import contents_of, fitted_config, identify
+from torchdata_kit.tools.identify import config_for_corpus, config_for_pack, contents_of, identify
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -86,7 +86,10 @@ def _dataset(
     form, source = identify(source, options)
     contents = contents_of(read_header(source)) if form == "pack" else form
     if contents in ("codec", "corpus"):
-        return CodecMaskDataset(source, split or "train", config or fitted_config(source))
+        if config is None:
+            is_pack = form == "pack"
+            config = config_for_pack(*open_pack(source)) if is_pack else config_for_corpus(source)
+        return CodecMaskDataset(source, split or "train", config)
     if contents == "arrays":
         raise DataError(f"{source} holds neither codes nor mels, so there is nothing to draw.")
     return MelSpecDataset(source, split, recipe=recipe, path_map=path_map, storage_options=options)
