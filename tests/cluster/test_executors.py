@@ -3,13 +3,12 @@
 import json
 import multiprocessing
 import os
-import signal
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
 from tests.cluster.jobs import job_of
+from tests.cluster.kills import KillingOneWorker
 from tests.pack.packs import clips, files_in, held_by, plain, write_corpus, write_pack
 from torchdata_kit import DataError, Pack, jobs, merge_packs, pack_codec
 from torchdata_kit.cli import main
@@ -44,34 +43,12 @@ def test_one_process_several_and_dask_write_the_same_bytes(
     assert files_in(tmp_path / "dask") == expected
 
 
-def die_once(task, when, marker):
-    """Run a task, unless this is its first time: then its worker is killed."""
-    if marker.exists():
-        return task()
-    marker.touch()
-    if when == "in mid-write":
-        os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
-    task()
-    return os.kill(os.getpid(), signal.SIGKILL)
-
-
-class KillingTheThirdTask(Executor):
-    def __init__(self, executor, when, marker):
-        self.executor, self.fate, self.count = executor, (when, marker), 0
-
-    def submit(self, task):
-        self.count += 1
-        return self.executor.submit(
-            partial(die_once, task, *self.fate) if self.count == 3 else task
-        )
-
-
 @pytest.mark.parametrize("when", ["in mid-write", "before it answers"])
 def test_a_dask_worker_that_is_killed_changes_no_byte(when, tmp_path, dask_client):
     job = job_of("corpus", tmp_path / "source")
     expected = in_one_process(job, tmp_path / "one")
     before = set(dask_client.run(os.getpid).values())
-    executor = KillingTheThirdTask(dask_client.get_executor(pure=False), when, tmp_path / "marker")
+    executor = KillingOneWorker(dask_client.get_executor(pure=False), 2, when, tmp_path / "marker")
     job(tmp_path / "dask", executor=executor)
     dask_client.wait_for_workers(2)
     assert len(before - set(dask_client.run(os.getpid).values())) == 1

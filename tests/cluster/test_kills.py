@@ -1,44 +1,16 @@
-"""SIGKILL for a whole pack job, workers and all, at random moments."""
+"""SIGKILL for a whole pack job, workers and all, at random points."""
 
-import contextlib
-import multiprocessing
-import os
 import random
-import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.cluster.jobs import job_of
+from tests.cluster.kills import count_steps, kill_at
 from tests.pack.packs import files_in, put
 from torchdata_kit import DataError, Pack, jobs
-from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.reading import is_file
 
 KILLS = 20
-
-
-def run_for(seconds, job, dest, **settings):
-    """Run a job in a process group of its own. Gives how long it took, or ``None`` if killed."""
-    fork = multiprocessing.get_context("fork")
-    begun = fork.Event()
-
-    def run():
-        os.setsid()
-        is_file(Location.of(dest))  # Connects, so that the kills are not spent on that.
-        begun.set()
-        job(dest, **settings)
-
-    (process := fork.Process(target=run)).start()
-    assert begun.wait(60)
-    started = time.monotonic()
-    process.join(seconds)
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.join()
-    assert process.exitcode in (0, -signal.SIGKILL)
-    return None if process.exitcode else time.monotonic() - started
 
 
 def ids_in(dest):
@@ -72,14 +44,13 @@ def test_a_killed_job_leaves_no_half_pack_and_its_rerun_keeps_finished_shards(
     new_ids, old_ids = (ids_in(tmp_path / name) for name in ("new", "old"))
 
     monkeypatch.setattr(jobs, "_WARM_UP_SECONDS", -1)
-    duration = run_for(300, job, f"{root}/timed")
-    rng, kept, attempt = random.Random(0), [], 0
-    while len(kept) < KILLS:
-        dest, overwrite, attempt = f"{root}/{attempt}", len(kept) % 2 == 1, attempt + 1
+    steps = count_steps(job, f"{root}/counted")
+    rng, kept, outcomes = random.Random(0), set(), []
+    for number in range(KILLS):
+        dest, overwrite = f"{root}/{number}", number % 2 == 1
         put(dest, old if overwrite else {})
-        if took := run_for(rng.uniform(0, duration), job, dest, overwrite=overwrite):
-            duration = took
-            continue
+        # One kill in each of as many equal stretches of the job.
+        kill_at(int((number + rng.random()) * steps / KILLS), job, dest, overwrite=overwrite)
         found = ids_in(dest)
         assert found in (old_ids if overwrite else None, new_ids)
         receipts = sum(name.startswith("unfinished/task-") for name in files_in(dest))
@@ -88,5 +59,8 @@ def test_a_killed_job_leaves_no_half_pack_and_its_rerun_keeps_finished_shards(
             report = job(dest, overwrite=overwrite or found == new_ids, executor=threads)
         assert report.kept_shards >= receipts
         assert files_in(dest) == new
-        kept.append(receipts)
-    assert len(set(kept)) > 2  # The kills fell at different stages.
+        kept.add(receipts)
+        outcomes.append(found)
+    # The kills fell at different stages, and on both sides of the commit.
+    assert len(kept) > 2
+    assert all(ids in outcomes for ids in (None, old_ids, new_ids))

@@ -5,20 +5,19 @@ import itertools
 import json
 import os
 import pickle
-import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
+from tests.cluster.kills import KillingOneWorker, count_steps, kill_at
 from tests.tools.files import contents, put
 from tests.tools.pairs import make_pairs, picture
 from torchdata_kit import DataError, ImagePairDataset, jobs, pack_image_pairs
 from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.reading import is_file, listing
+from torchdata_kit.storage.reading import listing
 from torchdata_kit.tools import image_job, image_pairs, image_shards
 
 OPTIONS = {"max_image": 5, "size": 48}
@@ -97,33 +96,23 @@ def test_dask_workers_write_the_same_bytes_themselves(expected, dask_client, s3_
     assert contents(f"{s3_folder}/out") == expected
 
 
-def test_a_dask_worker_may_be_killed(dask_client, tmp_path):
-    make_pairs(tmp_path / "data", 40, seeds=2)
-    options = {"max_image": 5, "size": 256}
-    pack_image_pairs(tmp_path / "data", tmp_path / "plain", **options)
-    victim = next(iter(dask_client.run(os.getpid).values()))
-    with ThreadPoolExecutor(1) as thread:
-        options["executor"] = dask_client.get_executor(pure=False)
-        job = thread.submit(pack_image_pairs, tmp_path / "data", tmp_path / "out", **options)
-        while not (tmp_path / "out/0000.tsv").exists() and not job.done():
-            time.sleep(0.002)
-        os.kill(victim, signal.SIGKILL)
-        assert not job.done()
-        job.result()
+@pytest.mark.parametrize("when", ["in mid-write", "before it answers"])
+def test_a_dask_worker_may_be_killed(when, data, expected, dask_client, tmp_path):
+    before = set(dask_client.run(os.getpid).values())
+    executor = KillingOneWorker(dask_client.get_executor(pure=False), 4, when, tmp_path / "marker")
+    pack_image_pairs(data, tmp_path / "out", executor=executor, **OPTIONS)
     dask_client.wait_for_workers(2)
-    assert contents(tmp_path / "out") == contents(tmp_path / "plain")
+    assert len(before - set(dask_client.run(os.getpid).values())) == 1
+    assert contents(tmp_path / "out") == expected
 
 
 def test_a_rerun_after_sigkill_keeps_finished_shards(tmp_path, out, monkeypatch):
     data = tmp_path / "data"
     make_pairs(data, 60, seeds=2)
-    pack_image_pairs(data, tmp_path / "plain", max_image=5, size=128)
-    flags = ["--max-image=5", "--size=128", "--num-process=2"]
-    command = [sys.executable, "-m", "torchdata_kit", "pack", "image-pairs", data, out, *flags]
-    with subprocess.Popen(command, start_new_session=True) as job:
-        while job.poll() is None and not is_file(Location.of(out) / "0001.tsv"):
-            time.sleep(0.002)
-        os.killpg(job.pid, signal.SIGKILL)
+    job = partial(pack_image_pairs, data, max_image=5, size=48)
+    job(tmp_path / "plain")
+    steps = count_steps(job, f"{out}-counted", num_process=2)
+    kill_at(steps * 3 // 4, job, out, num_process=2)
     with pytest.raises(DataError, match="unfinished"):
         ImagePairDataset(out)
 
@@ -132,7 +121,7 @@ def test_a_rerun_after_sigkill_keeps_finished_shards(tmp_path, out, monkeypatch)
     monkeypatch.setattr(
         image_shards, "publish", lambda to: published.append(to.name) or publish(to)
     )
-    report = pack_image_pairs(data, out, max_image=5, size=128)
+    report = job(out)
     assert report.kept == 12 - len(published) >= len(finished) > 0
     assert finished.isdisjoint(published)
     assert contents(out) == contents(tmp_path / "plain")
