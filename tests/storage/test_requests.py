@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import random
 import re
+import socket
 import threading
 import time
 import traceback
@@ -18,9 +19,10 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
+from benchmarks.proxy import _Handler
 from tests.storage.faults import wait_until
 from torchdata_kit import ConfigError, DataError
-from torchdata_kit.storage import publishing, requests
+from torchdata_kit.storage import publishing, requests, s3_client
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import create, publish, remove, write
 from torchdata_kit.storage.reading import (
@@ -140,6 +142,54 @@ def test_a_lasting_outage_is_an_error_not_a_missing_file(name, file, proxy, monk
     proxy.down()
     with pytest.raises(ConnectionError, match=f"{file.parent}.*after 0.1 s"):
         ACTIONS[name][0](file)
+
+
+@each_action
+@pytest.mark.timeout(60)
+def test_a_server_that_never_answers_is_an_outage_not_a_hang(action, result, monkeypatch):
+    monkeypatch.setenv("TORCHDATA_KIT_RETRY_SECONDS", "0")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        options = {"endpoint_url": endpoint, "config_kwargs": {"read_timeout": 0.1}}
+        with pytest.raises(ConnectionError, match=r"still failing.*(timeout|not taken within)"):
+            action(Location.of("s3://bucket/folder/file", options))
+
+
+@pytest.mark.parametrize("invites_the_body", [False, True])
+@pytest.mark.timeout(120)
+def test_a_part_that_the_server_stops_taking_is_sent_again(
+    invites_the_body, file, upload, monkeypatch
+):
+    monkeypatch.setattr(s3_client, "_SLOWEST_BYTES_PER_SECOND", math.inf)
+    invite, stalled, done = _Handler.handle_expect_100, threading.Event(), threading.Event()
+
+    def stall_once(handler):
+        if "partNumber=1" not in handler.path or stalled.is_set():
+            return invite(handler)
+        stalled.set()
+        if invites_the_body:
+            invite(handler)
+        done.wait(120)
+        raise ConnectionResetError
+
+    monkeypatch.setattr(_Handler, "handle_expect_100", stall_once)
+    data = upload(Location.of(file.url, {"config_kwargs": {"read_timeout": 5}}))
+    done.set()
+    assert stalled.is_set()
+    assert read(file) == data
+
+
+def test_a_larger_upload_is_given_more_time(file, monkeypatch):
+    limits = []
+
+    def noting_the_limit(upload, seconds):
+        limits.append(seconds)
+        return upload
+
+    monkeypatch.setattr(s3_client, "asyncio", SimpleNamespace(wait_for=noting_the_limit))
+    write(file, b"")
+    write(file, bytes(1 << 20))
+    assert limits == [15, 15 + 32]
 
 
 def test_a_request_that_fails_late_still_gets_its_retries(monkeypatch):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchdata_kit.errors import ConfigError
+from torchdata_kit.storage import s3_client
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -133,11 +134,7 @@ class Location:
             options[name] = dict(value) if isinstance(value, Mapping) else value
         filesystem, _ = fsspec.url_to_fs(url, **options)
         if self.is_s3:
-            # botocore and s3fs would each retry within `request`'s retries, multiplying the wait.
-            filesystem.retries = 1
-            ours = {"max_pool_connections": MAX_REQUESTS, "retries": {"total_max_attempts": 1}}
-            filesystem.config_kwargs = {**ours, **filesystem.config_kwargs}
-            filesystem.connect()
+            s3_client.connect(filesystem, MAX_REQUESTS)
         return filesystem
 
     def _parts(self) -> tuple[str, ...]:

@@ -1,0 +1,36 @@
+"""Connect an s3fs filesystem so that each request is made once, and ends in bounded time."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Any
+
+# Low enough for dozens of uploads that share a slow line.
+_SLOWEST_BYTES_PER_SECOND = 32 << 10
+
+
+def connect(filesystem: Any, connections: int) -> None:
+    """Apply our settings, where the user's ``config_kwargs`` have none, and make the client."""
+    # botocore and s3fs would each retry within `request`'s retries, multiplying the wait.
+    filesystem.retries = 1
+    ours = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}}
+    filesystem.config_kwargs = {**ours, **filesystem.config_kwargs}
+    client = filesystem.connect()
+    # The read time-out starts only once a body is sent, so an upload could wait for ever.
+    if (seconds := client.meta.config.read_timeout) is not None:
+        client.put_object = _with_deadline(client.put_object, seconds)
+        client.upload_part = _with_deadline(client.upload_part, seconds)
+
+
+def _with_deadline(
+    upload: Callable[..., Awaitable[Any]], read_timeout: float
+) -> Callable[..., Awaitable[Any]]:
+    @wraps(upload)  # s3fs finds a method's parameters by its name.
+    async def bounded(**parameters: Any) -> Any:
+        seconds = read_timeout + len(parameters.get("Body", b"")) / _SLOWEST_BYTES_PER_SECOND
+        try:
+            return await asyncio.wait_for(upload(**parameters), seconds)
+        except asyncio.TimeoutError:  # fsspec would drop the message of a TimeoutError.
+            raise ConnectionError(f"the upload was not taken within {seconds:.0f} s") from None
+
+    return bounded
