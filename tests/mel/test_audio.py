@@ -139,6 +139,7 @@ BAD_SOUNDS = {
     "silent": (sound(LONG[:0]), "no samples"),
     "nan": (sound(np.append(LONG, np.nan), subtype="FLOAT"), "holds NaN"),
     "inf": (sound(np.append(LONG, np.inf), subtype="FLOAT"), "holds inf"),
+    "unscaled": (sound(LONG * 32768, subtype="FLOAT"), "divide them by 32768"),
     "endless": (sound(LONG, 1), "limit of 1 GiB"),
     **{
         f"cut-{format}": ((data := sound(LONG, format=format))[: len(data) * 3 // 4], "cut short")
@@ -196,6 +197,9 @@ def test_a_transform_changes_the_wave_before_its_mel_is_made(tmp_path):
         return MelSpecDataset(tmp_path, transform=transform, **RECIPE)
 
     assert mels(with_audio(lambda wave: wave[:999] / 2)) == [mel_of(make_wave(0)[:999] / 2)]
+    assert mels(with_audio(lambda wave: wave * 30)) == [mel_of(make_wave(0) * 30)]
+    with pytest.raises(DataError, match="divide them by 32768"):
+        with_audio(lambda wave: wave * 32768)[0]
     with pytest.raises(DataError, match="made it longer"):
         with_audio(lambda wave: np.tile(wave, 2))[0]
     with pytest.raises(DataError, match="one channel at 16000 Hz"):

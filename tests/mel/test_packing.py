@@ -144,6 +144,7 @@ def test_records_bring_audio_in_any_usual_form(tmp_path):
         ({"audio": "a.wav", "sample_rate": 8000}, "not an array"),
         ({"audio": np.ones((2, 2, 9)), "sample_rate": 8000}, r"\[2, 2, 9\]"),
         ({"audio": [], "sample_rate": 8000}, "no samples"),
+        ({"audio": [0.0, -20_000.0], "sample_rate": 8000}, "reaches 20000"),
         ({"audio": [np.nan], "sample_rate": 8000}, "NaN"),
     ],
 )

@@ -11,8 +11,8 @@ from torchdata_kit.storage.reading import MAX_ITEM_BYTES
 
 Wave = npt.NDArray[np.float32]
 
-# Far beyond any recording, and far below where a spectrum would overflow.
-_LOUDEST = 1e6
+# 60 dB over full scale. A float recording may pass 1, but only unscaled integers get this far.
+_LOUDEST = 1000
 
 
 def as_float(samples: npt.NDArray[Any]) -> Wave:
@@ -37,11 +37,16 @@ def mono(channels: Wave, rate: int, target: int) -> Wave:
 
 
 def check_samples(wave: Wave) -> None:
-    """Refuse a wave of which no finite mel can be made."""
+    """Refuse a wave whose mel would be empty, not finite, or far too loud."""
     if not wave.size:
         raise DataError("the audio has no samples.")
-    if not (peak := max(wave.max(), -wave.min())) < _LOUDEST:
+    if not np.isfinite(peak := max(wave.max(), -wave.min())):
         raise DataError(f"the audio holds {'NaN' if np.isnan(peak) else peak}, which is no sample.")
+    if peak > _LOUDEST:
+        raise DataError(
+            f"the audio reaches {peak:g}, but float samples lie around [-1, 1]. If they were "
+            "int16, divide them by 32768."
+        )
 
 
 def resampled_length(samples: int, rate: int, target: int) -> int:
