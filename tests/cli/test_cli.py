@@ -128,8 +128,34 @@ def test_bad_usage_exits_2_without_repeating_a_secret(run, line):
 )
 def test_only_the_options_given_are_passed_on(line, expected):
     options = build_parser().options(line.split())
-    del options["function"]
+    del options["function"], options["parser"]
     assert options == expected
+
+
+def test_an_errors_advice_is_a_flag_that_works(run, tmp_path):
+    make_pairs(tmp_path / "data", 2)
+    (tmp_path / "data/0000001/prompt.json").unlink()
+    command = ["pack", "image-pairs", tmp_path / "data", tmp_path / "out", "--size=8"]
+    for advice in ("--on-error skip", "--overwrite"):
+        assert run(*command)[2].endswith(f"pass {advice}.\n")
+        command += advice.split()
+        assert run(*command)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Pass path_map, or storage_options.", "Pass --path-map, or --storage-options."),
+        ('Pack with dtype="float32".', "Pack with --dtype float32."),
+        ("Pass recipe=.", "Pass --recipe."),
+        ("Name a recipe.", None),
+        ("Pass a smaller valid_size.", None),  # No flag of this command.
+        ("/data/path_map has 'on_error' and path_map.tsv in overwrite=True/a", None),
+    ],
+)
+def test_only_keywords_of_the_command_become_flags(message, expected):
+    parser = build_parser().options(["pack", "mels", "a", "b"])["parser"]
+    assert parser.with_flags(message) == (expected or message)
 
 
 def test_control_characters_never_reach_the_terminal(run, tmp_path):

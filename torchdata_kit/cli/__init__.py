@@ -22,12 +22,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = build_parser().options(sys.argv[1:] if argv is None else argv)
     except SystemExit as stop:
         return int(stop.code or 0)
-    wants_json = options.pop("json", False)
+    parser, wants_json = options.pop("parser"), options.pop("json", False)
     try:
         with warnings_on_stderr():
             report = _call(options.pop("function"), options)
     except (ConfigError, DataError, OSError, ImportError, BrokenExecutor) as error:
-        emit(f"torchdata-kit: error: {error}", sys.stderr)
+        emit(f"torchdata-kit: error: {parser.with_flags(str(error))}", sys.stderr)
         return _BAD_USAGE if isinstance(error, ConfigError) else _FAILURE
     except KeyboardInterrupt:
         emit("torchdata-kit: interrupted", sys.stderr)

@@ -131,7 +131,7 @@ def _group(commands: Any, name: str, summary: str) -> Any:
 
 def _command(commands: Any, name: str, function: str, summary: str) -> Parser:
     parser: Parser = commands.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(function=function)
+    parser.set_defaults(function=function, parser=parser)
     parser.switch("--json", "print the report as JSON")
     return parser
 

@@ -2,11 +2,15 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.tools.printable import printable
+
+# A keyword as advice spells it, not inside a path or quotes: path_map, or on_error="skip".
+_KEYWORD = re.compile(r"""(?<!\S)([a-z_]+)(=(?:True|"(\w+)")?)?(?=[.,:;]?(?!\S))""")
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,6 +48,19 @@ class Parser(argparse.ArgumentParser):
         either = self.add_mutually_exclusive_group(required=True)
         either.add_argument(name, nargs="?", help=help)
         either.add_argument(_with_dashes(f"--{name}"), help=f"the same as {name}")
+
+    def with_flags(self, message: str) -> str:
+        """A message of the library, with this command's flags in place of their keywords."""
+        flags = re.findall(r"--[\w-]+", self.format_usage())
+
+        def as_flag(keyword: re.Match[str]) -> str:
+            name, assignment, value = keyword.groups()
+            flag = _with_dashes(f"--{name}")
+            if flag not in flags or not (assignment or "_" in name):  # "size" is also a word.
+                return keyword[0]
+            return f"{flag} {value}" if value else flag
+
+        return _KEYWORD.sub(as_flag, message)
 
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))
