@@ -144,6 +144,14 @@ def test_a_mel_manifest_and_its_pack_allow_several_captions_for_a_clip(manifest,
         assert [report.frames[name] for name in ("min", "50%", "max")] == [10, 20, 50]
 
 
+@pytest.mark.parametrize(("last", "hours"), [(5400, 2), (5400.0, 2), (0, None), (None, None)])
+def test_hours_need_a_positive_duration_for_every_mel(last, hours, tmp_path):
+    mel, first = np.zeros((8, 10), np.float32), 1800.0 if isinstance(last, float) else 1800
+    records = [{"name": str(each), "mel": mel, "duration": each} for each in (first, last)]
+    pack_mels(records, tmp_path / "pack")
+    assert check(tmp_path / "pack").hours == hours
+
+
 def test_bad_mels_leaked_clips_and_namesakes_are_found(manifest, tmp_path):
     np.save(tmp_path / "m0.npy", np.full((8, 10), np.nan, np.float32))
     np.save(tmp_path / "m1.npy", np.zeros((20, 8), np.float32))

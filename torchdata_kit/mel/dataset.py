@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
@@ -15,7 +14,7 @@ from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
 from torchdata_kit.batching.dataset import BatchedDataset
 from torchdata_kit.batching.keys import Keys, uniforms
-from torchdata_kit.batching.source import Record, Rows, Source, as_sources
+from torchdata_kit.batching.source import Record, as_sources
 from torchdata_kit.batching.transforms import LongerItemError, Transform
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
 from torchdata_kit.mel import npy
@@ -23,7 +22,7 @@ from torchdata_kit.mel.audio import as_float, check_samples
 from torchdata_kit.mel.clips import ClipReader
 from torchdata_kit.mel.paths import PathMap, checked_path_map
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
-from torchdata_kit.mel.rows import TEXTS
+from torchdata_kit.mel.rows import TEXTS, durations_of
 from torchdata_kit.mel.sources import FileSource, MelSource, Opener
 from torchdata_kit.pack.arrays import checked_cache
 from torchdata_kit.pack.shards import checked_arrays
@@ -132,8 +131,8 @@ class MelSpecDataset(BatchedDataset):
         return np.argsort(self.frames if durations is None else durations, kind="stable")
 
     def _durations(self) -> NDArray[np.float64] | None:
-        durations = self._selection.gather(_durations)
-        return durations if ((durations > 0) & (durations < np.inf)).all() else None
+        durations = self._selection.gather(lambda source, rows: durations_of(source.table, rows))
+        return None if np.isnan(durations).any() else durations
 
     def _widths(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
         return self._mels.width(np.minimum(frames, self._max_frames or frames))
@@ -214,14 +213,6 @@ def owned(mel: npy.Mel) -> NDArray[np.float32]:
 
 def _has_audio(record: Record) -> bool:
     return type(record.get("mel")) is not np.ndarray  # A manifest may have a column of that name.
-
-
-def _durations(source: Source, rows: Rows) -> NDArray[np.float64]:
-    if "duration" in source.table.column_names:
-        column = source.table["duration"]
-        if pa.types.is_floating(column.type) or pa.types.is_integer(column.type):
-            return np.asarray(column, np.float64)[rows]
-    return np.zeros(len(rows))
 
 
 def _check_bands(sources: Sequence[MelSource]) -> None:

@@ -40,6 +40,15 @@ def item_rows(rows: pa.Table, names: pa.ChunkedArray) -> pa.Table:
     return pa.table({**own, **{name: rows[name] for name in rows.column_names if name not in own}})
 
 
+def durations_of(table: pa.Table, rows: npt.NDArray[Any]) -> npt.NDArray[np.float64]:
+    """These rows' ``duration`` in seconds: NaN where it is absent, or is no positive number."""
+    column = table["duration"] if "duration" in table.column_names else pa.nulls(len(table))
+    if not (pa.types.is_floating(column.type) or pa.types.is_integer(column.type)):
+        return np.full(len(rows), np.nan)
+    seconds = np.asarray(column, np.float64)[rows]
+    return np.where((seconds > 0) & (seconds < np.inf), seconds, np.nan)
+
+
 def stored_clips(index: Any) -> npt.NDArray[np.int64]:
     """For each row of a pack's index, a number that is equal for the rows of one clip."""
     return np.asarray(np.asarray(index[SHARD], np.int64) << 32 | np.asarray(index["mel.offset"]))

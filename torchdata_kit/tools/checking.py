@@ -17,6 +17,7 @@ from torchdata_kit.jobs import check_executor
 from torchdata_kit.mel.manifest import read_manifest
 from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
+from torchdata_kit.mel.rows import durations_of
 from torchdata_kit.pack.index import open_pack, read_header
 from torchdata_kit.pack.reader import damaged_files
 from torchdata_kit.pack.rows import split_sizes
@@ -140,12 +141,8 @@ def _with_findings(report: CheckReport, findings: Findings) -> CheckReport:
 def _hours(findings: Findings, is_good: NDArray[np.bool_]) -> float | None:
     if findings.frame_rate:
         return int(findings.frames[is_good].sum()) / findings.frame_rate / 3600
-    rows = findings.rows
-    if "duration" in rows.column_names and pa.types.is_floating(rows["duration"].type):
-        durations = np.asarray(rows["duration"])[is_good]
-        if ((durations > 0) & (durations < np.inf)).all():
-            return float(durations.sum()) / 3600
-    return None
+    durations = durations_of(findings.rows, np.flatnonzero(is_good))
+    return None if np.isnan(durations).any() else float(durations.sum()) / 3600
 
 
 def _training_lengths(
