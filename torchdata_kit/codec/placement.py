@@ -46,14 +46,21 @@ class Placement:
         xp, frames = namespace(codes), codes.shape[-1]
         width = self.width(frames)
         sequence = new_empty(codes, (*codes.shape[:-1], width))
+        starts = [
+            first + wait * frames for first, wait in zip(self.starts, self.waits, strict=True)
+        ]
+        stops = [min(start + self.step * frames, width) for start in starts]
+        # Two blocks cost less than two slivers in each row, or than a pass over all the memory.
+        head = max(starts)
+        _fill_rows(sequence[..., :head], fill)
+        _fill_rows(sequence[..., max(head, min(stops)) :], fill_end)
         for k, row in enumerate(xp.moveaxis(codes, -2, 0)):
-            start = self.starts[k] + self.waits[k] * frames
-            end = min(start + self.step * frames, width)
-            kept = len(range(start, end, self.step))
-            # Filling only where no code goes saves a pass over the memory.
-            sequence[..., k, : start if self.step == 1 else end] = fill[k]
-            sequence[..., k, end:] = fill_end[k]
-            sequence[..., k, start : end : self.step] = row[..., :kept]
+            if stops[k] < head:  # It ends before the last row begins.
+                sequence[..., k, stops[k] : head] = fill_end[k]
+            elif self.step > 1:  # It has gaps between its codes.
+                sequence[..., k, head : stops[k]] = fill[k]
+            kept = len(range(starts[k], stops[k], self.step))
+            sequence[..., k, starts[k] : stops[k] : self.step] = row[..., :kept]
         if lengths is None:
             return sequence
 
@@ -103,6 +110,12 @@ class Placement:
 
 def _column(values: Sequence[int]) -> NDArray[np.int64]:
     return np.array(values, np.int64)[:, None]
+
+
+def _fill_rows(block: Any, values: Sequence[int]) -> None:
+    """Set ``[..., K, S]`` to a value for each row. One value needs no copy to the device."""
+    is_one = len(set(values)) == 1
+    block[...] = values[0] if is_one else new_constant(block, [[value] for value in values])
 
 
 def _pad_from(x: Any, ends: NDArray[np.int64], padding: object) -> Any:
