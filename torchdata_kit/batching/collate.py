@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import reduce
+from functools import cache, reduce
 from numbers import Real
 from typing import Any
 
@@ -64,7 +64,10 @@ class LengthCollate(ABC):
 
         shape = (len(items), *items[0].shape[:axis], width, *items[0].shape[axis + 1 :])
         tensors = [item for item in items if type(item) is not np.ndarray]
-        batch = torch.empty(shape, dtype=dtype, device=tensors[0].device if tensors else "cpu")
+        if tensors:
+            batch = torch.empty(shape, dtype=dtype, device=tensors[0].device)
+        else:  # NumPy's freed blocks are reused, while torch's aligned ones often cost new pages.
+            batch = torch.from_numpy(np.empty(shape, _numpy_dtype(dtype)))
         # NumPy slices in a tenth of torch's time, while torch widens float16 six times faster.
         rows: Any = batch if tensors else batch.numpy()
         if tensors or any(item.dtype != rows.dtype for item in items):
@@ -210,6 +213,11 @@ def _as_array(item: Any, number: int) -> Any:
         advice = " For dict items, use DictCollate." if isinstance(item, Mapping) else ""
         raise DataError(f"Item {number} of the batch is not an array of numbers.{advice}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
 
 
 def _as_tensor(item: Any) -> torch.Tensor:

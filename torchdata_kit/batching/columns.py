@@ -16,12 +16,12 @@ def collate_columns(items: Sequence[Mapping[str, Any]], names: Sequence[str]) ->
     batch: dict[str, Any] = {}
     for name in names:
         values = [item[name] for item in items]
-        if all(isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim for value in values):
+        if all(issubclass(kind, (Real, np.bool_)) for kind in set(map(type, values))):
+            batch[name] = torch.from_numpy(np.array(values))
+        elif all(isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim for value in values):
             batch.update(DictCollate({name: PadCollate()})([{name: value} for value in values]))
         elif all(isinstance(value, torch.Tensor) for value in values):
             batch[name] = torch.stack(values)
-        elif all(isinstance(value, (Real, np.bool_)) for value in values):
-            batch[name] = torch.from_numpy(np.array(values))
         else:
             batch.setdefault(name, values)
     return batch

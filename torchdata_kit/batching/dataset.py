@@ -29,6 +29,7 @@ from torchdata_kit.batching.source import Reading, Record, Rows, Source
 from torchdata_kit.batching.transforms import LongerItemError, Transform, check_function
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, with_advice
 from torchdata_kit.pack.format import split_name
+from torchdata_kit.storage.cells import values_at
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -215,12 +216,12 @@ class BatchedDataset(Dataset[Item], ABC):
     def _read(self, source: Source, rows: Rows) -> Sequence[Reading]:
         if not self._columns and not self._needs_all_columns:
             return source.read(rows, ())
-        everything = [*source.table.column_names, *source.arrays]
-        names = everything if self._needs_all_columns else self._columns
+        names = self._columns
+        if self._needs_all_columns:
+            names = [*source.table.column_names, *source.arrays]
         readings = source.read(rows, [name for name in names if name in source.arrays])
-        columns = source.table.select([name for name in names if name not in source.arrays])
-        for name, column in zip(columns.column_names, columns.columns, strict=True):
-            for reading, value in zip(readings, column.take(rows).to_pylist(), strict=True):
+        for name in (name for name in names if name not in source.arrays):
+            for reading, value in zip(readings, values_at(source.table[name], rows), strict=True):
                 if type(reading) is dict:
                     reading.setdefault(name, value)
         return readings

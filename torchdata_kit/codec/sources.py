@@ -31,6 +31,7 @@ from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.rows import split_positions
 from torchdata_kit.pack.shards import ShardWriter
 from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.cells import values_at
 from torchdata_kit.storage.location import Location, StorageOptions
 
 Report = Callable[[str], None]
@@ -180,7 +181,7 @@ class _Corpus(CodecSource):
         return readings
 
     def _ids(self, rows: Rows) -> list[str]:
-        return list(self.table["id"].take(rows).to_pylist())
+        return values_at(self.table["id"], rows)
 
     def _fit(self, id: str, clip: Record, promised: int) -> Record | None:
         where = f"{self._files.codes_file(id)}: "

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.mel.clips import Clip
-from torchdata_kit.mel.rows import strings_at
+from torchdata_kit.storage.cells import values_at
 from torchdata_kit.storage.location import Location, PathLike
 from torchdata_kit.storage.reading import is_file
 from torchdata_kit.storage.text import MAX_ROW_BYTES
@@ -43,7 +43,7 @@ class ClipPaths:
 
     def clips(self, rows: Rows) -> list[Clip]:
         """These rows' clips."""
-        paths, homes = strings_at(self.paths, rows), self.homes[rows].tolist()
+        paths, homes = values_at(self.paths, rows), self.homes[rows].tolist()
         places = map(_places, paths, map(self.bases.__getitem__, homes))
         segments: list[tuple[float, float] | None] = [None] * len(rows)
         if self.segments is not None:

@@ -54,15 +54,6 @@ def stored_clips(index: Any) -> npt.NDArray[np.int64]:
     return np.asarray(np.asarray(index[SHARD], np.int64) << 32 | np.asarray(index["mel.offset"]))
 
 
-def strings_at(texts: pa.LargeStringArray, rows: npt.NDArray[np.int64]) -> list[str]:
-    """These rows of a column without nulls. For a batch, ``take`` costs three times as much."""
-    _, offsets, values = texts.buffers()
-    edges = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
-    data = memoryview(values or b"")
-    spans = zip(edges[rows].tolist(), edges[1:][rows].tolist(), strict=True)
-    return [str(data[start:stop], "utf-8") for start, stop in spans]
-
-
 def first_filled(rows: pa.Table, names: Sequence[str]) -> pa.ChunkedArray:
     """For each row, the first of these columns that it has some text in, or ``""``."""
     columns = [as_text(rows[name]) for name in names if name in rows.column_names]

@@ -19,13 +19,14 @@ from torchdata_kit.mel.clips import ClipReader, sample_of
 from torchdata_kit.mel.manifest import Manifest, fitted_reader, read_manifest
 from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.recipes import MelRecipe, stored_recipe
-from torchdata_kit.mel.rows import TEXTS, item_rows, stored_clips, strings_at
+from torchdata_kit.mel.rows import TEXTS, item_rows, stored_clips
 from torchdata_kit.pack.arrays import ArrayReader, compact
 from torchdata_kit.pack.format import POSITION, Header, shape_columns
 from torchdata_kit.pack.index import is_pack, open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.rows import rows_of_split, split_positions
 from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.cells import values_at
 from torchdata_kit.storage.location import Location, StorageOptions
 
 _LEAK = "whose clip is in validation"
@@ -135,7 +136,7 @@ class MelSource(Source):
 
     def _with_texts(self, readings: list[Any], rows: Rows) -> list[Reading]:
         for name in TEXTS:
-            texts = strings_at(self.table[name].chunk(0), rows)
+            texts = values_at(self.table[name], rows)
             for reading, text in zip(readings, texts, strict=True):
                 if type(reading) is dict:
                     reading[name] = text
