@@ -6,7 +6,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-_OFFSETS = {pa.string().id: np.dtype(np.int32), pa.large_string().id: np.dtype(np.int64)}
+_OFFSETS: dict[int, np.dtype[Any]] = {
+    pa.string().id: np.dtype(np.int32),
+    pa.large_string().id: np.dtype(np.int64),
+}
 _NUMBERS = {
     pa.from_numpy_dtype(code).id: np.dtype(code)
     for code in ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8")
