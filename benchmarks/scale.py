@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import multiprocessing
+import os
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -42,10 +43,10 @@ def family_bytes():
     """The heap of a worker and its parent together, in which a page that they share counts once.
 
     The worker's private memory alone would also grow whenever the parent gave a shared page back.
+    The kernel adds up the mappings, since parsing all of them here takes megabytes itself.
     """
-    worker = psutil.Process()
-    maps = [*worker.memory_maps(), *worker.parent().memory_maps()]
-    return sum(each.pss for each in maps if each.path.startswith("["))
+    sums = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in (os.getpid(), os.getppid())]
+    return 1024 * sum(int(text.partition("Pss_Anon:")[2].split()[0]) for text in sums)
 
 
 def worker_growth(dataset, on_batch=len):
