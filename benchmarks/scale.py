@@ -31,7 +31,7 @@ def private_bytes():
 
 
 def open_cost(small_pack, pack):
-    """Run in a fresh process. The small pack first loads the libraries."""
+    """Bytes an item that opening adds. The small pack first loads the libraries."""
     CodecMaskDataset(small_pack)[0]
     before = private_bytes()
     dataset = CodecMaskDataset(pack, config=SHORT_CLIPS)
@@ -81,6 +81,19 @@ def worker_growth(dataset, on_batch=len):
     return receiver.recv() / len(dataset)
 
 
+def growth_and_control(pack):
+    """A worker's growth, and its growth if it also reads each item's id from a Python list."""
+    dataset = CodecMaskDataset(pack, config=SHORT_CLIPS)
+    growth, ids = worker_growth(dataset), list(dataset.ids)
+    return growth, worker_growth(dataset, lambda batch: [ids[index] for index in batch])
+
+
+def in_a_fresh_process(measure, *arguments):
+    """Away from the heap that packing leaves behind, whose holes would be filled or copied."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(measure, *arguments).result()
+
+
 def packing(corpus):
     def work():
         with tempfile.TemporaryDirectory() as dest:
@@ -105,13 +118,10 @@ def main():
         start = time.perf_counter()
         pack_codec(generated_records(ITEMS, frames=(20, 60)), pack)
         print(f"packing {ITEMS:,} short generated records: {time.perf_counter() - start:.0f} s")
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            held = fresh.submit(open_cost, small, pack).result()
+        held = in_a_fresh_process(open_cost, small, pack)
         targets.at_most("bytes an item in an open dataset", held, 200)
-        dataset = CodecMaskDataset(pack, config=SHORT_CLIPS)
-        targets.at_most("bytes an item that a worker grows by", worker_growth(dataset), 1)
-        ids = list(dataset.ids)
-        with_list = worker_growth(dataset, lambda batch: [ids[index] for index in batch])
+        growth, with_list = in_a_fresh_process(growth_and_control, pack)
+        targets.at_most("bytes an item that a worker grows by", growth, 1)
         print(f"the same if it also read the ids from a Python list: {with_list:.1f}")
     targets.finish()
 
