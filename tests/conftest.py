@@ -54,11 +54,26 @@ def proxy(s3_endpoint, bucket, monkeypatch):
         yield proxy
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def dask_client(s3_endpoint):
-    """A client of two real worker processes, which talk straight to the S3 server."""
+    """A client of two real worker processes, which talk straight to the S3 server.
+
+    Its scheduler logs and allocates in this process, so it ends with the module that needs it.
+    """
     with servers.dask_cluster(AWS_ENDPOINT_URL=s3_endpoint) as client:
         yield client
+
+
+@pytest.fixture
+def caplog(caplog):
+    """pytest's own, without what event loops in other threads log at times of their choosing."""
+
+    def is_the_tests(record):
+        return record.name.partition(".")[0] not in ("asyncio", "distributed", "tornado")
+
+    caplog.handler.addFilter(is_the_tests)
+    yield caplog
+    caplog.handler.removeFilter(is_the_tests)
 
 
 @pytest.fixture(autouse=True)
