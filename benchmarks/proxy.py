@@ -52,9 +52,10 @@ class Proxy:
     def fail(self, fault, times=1, when=lambda request: True, message="Injected."):
         """Spoil the next ``times`` requests (``math.inf`` for all) that ``when`` accepts.
 
-        ``fault`` is a status such as 500, 503 or 403, which the server never sees; or, once the
-        server has done its work, "cut" (half of the body), "flip" (one bit of the body changed)
-        or "drop" (no answer at all).
+        ``fault`` is a status such as 500, 503 or 403, which the server never sees; "abandon" (the
+        server gets an upload's headers, and then the sender is gone); or, once the server has
+        done its work, "cut" (half of the body), "flip" (one bit of the body changed) or "drop"
+        (no answer at all).
         """
         with self._lock:
             self._faults.append({"fault": fault, "times": times, "when": when, "message": message})
@@ -130,6 +131,11 @@ class _Handler(BaseHTTPRequestHandler):
             return
 
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        if fault == "abandon":
+            self.upstream.request(self.command, self.path, b"", headers)
+            self.upstream.sock.shutdown(socket.SHUT_WR)
+            self.upstream.getresponse().read()
+            raise ConnectionResetError
         self.upstream.request(self.command, self.path, body, headers)
         response = self.upstream.getresponse()
         data = response.read()

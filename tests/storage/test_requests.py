@@ -226,6 +226,36 @@ def test_a_failed_upload_leaves_the_old_file_and_no_parts(file, proxy, upload):
     assert key not in [each["Key"] for each in filesystem.list_multipart_uploads(bucket)]
 
 
+@pytest.mark.parametrize("name", ["write", "create"])
+def test_an_upload_whose_sender_dies_leaves_no_empty_file(name, file, proxy, monkeypatch):
+    monkeypatch.setenv("TORCHDATA_KIT_RETRY_SECONDS", "0")
+    proxy.fail("abandon", math.inf, when=lambda request: request.method == "PUT")
+    with pytest.raises(ConnectionError):
+        ACTIONS[name][0](file)
+    assert listing(file.parent) == {"file": len(DATA)}
+    assert read(file) == DATA
+
+
+def test_an_upload_has_an_md5_and_no_second_checksum(file, upload, monkeypatch):
+    relay, checksums = _Handler.relay, []
+
+    def noting_the_checksums(handler):
+        names = [name for name in handler.headers if re.search("(?i)md5|checksum", name)]
+        checksums.append(names)
+        relay(handler)
+
+    monkeypatch.setattr(_Handler, "do_PUT", noting_the_checksums)
+    write(file, DATA)
+    upload(file)
+    assert checksums == 3 * [["Content-MD5"]]
+
+
+def test_a_directory_bucket_is_sent_no_md5():
+    parameters = {"Bucket": "name--usw2-az1--x-s3", "Body": DATA}
+    s3_client._add_md5(parameters)
+    assert "ContentMD5" not in parameters
+
+
 @pytest.mark.parametrize("fault", ["drop", 409])
 def test_a_retried_create_knows_its_own_file_from_anothers(fault, file, proxy):
     proxy.fail(fault)

@@ -1,6 +1,8 @@
-"""Connect an s3fs filesystem so that each request is made once, and ends in bounded time."""
+"""Connect s3fs so that each request is made once, ends in bounded time, and counts only whole."""
 
 import asyncio
+import base64
+import hashlib
 from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Any
@@ -11,15 +13,28 @@ _SLOWEST_BYTES_PER_SECOND = 32 << 10
 
 def connect(filesystem: Any, connections: int) -> None:
     """Apply our settings, where the user's ``config_kwargs`` have none, and make the client."""
+    from botocore.config import Config
+
     # botocore and s3fs would each retry within `request`'s retries, multiplying the wait.
     filesystem.retries = 1
     ours = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}}
+    if "request_checksum_calculation" in Config.OPTION_DEFAULTS:  # From botocore 1.36 on.
+        ours["request_checksum_calculation"] = "when_required"  # The MD5 replaces its CRC32.
     filesystem.config_kwargs = {**ours, **filesystem.config_kwargs}
     client = filesystem.connect()
+    for upload in ("PutObject", "UploadPart"):
+        client.meta.events.register(f"provide-client-params.s3.{upload}", _add_md5)
     # The read time-out starts only once a body is sent, so an upload could wait for ever.
     if (seconds := client.meta.config.read_timeout) is not None:
         client.put_object = _with_deadline(client.put_object, seconds)
         client.upload_part = _with_deadline(client.upload_part, seconds)
+
+
+def _add_md5(params: dict[str, Any], **_: Any) -> None:
+    """Without it, SeaweedFS stores an empty file if the sender dies just after its headers."""
+    if not params["Bucket"].endswith("--x-s3"):  # Amazon's directory buckets take no MD5.
+        digest = hashlib.md5(params.get("Body", b""), usedforsecurity=False).digest()
+        params["ContentMD5"] = base64.b64encode(digest).decode()
 
 
 def _with_deadline(
