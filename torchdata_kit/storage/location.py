@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchdata_kit.errors import ConfigError
-from torchdata_kit.storage import s3_client
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -134,6 +133,8 @@ class Location:
             options[name] = dict(value) if isinstance(value, Mapping) else value
         filesystem, _ = fsspec.url_to_fs(url, **options)
         if self.is_s3:
+            from torchdata_kit.storage import s3_client
+
             s3_client.connect(filesystem, MAX_REQUESTS)
         return filesystem
 

@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Any
 
+from botocore.config import Config
+
 # Low enough for dozens of uploads that share a slow line.
 _SLOWEST_BYTES_PER_SECOND = 32 << 10
 
 
 def connect(filesystem: Any, connections: int) -> None:
     """Apply our settings, where the user's ``config_kwargs`` have none, and make the client."""
-    from botocore.config import Config
-
     # botocore and s3fs would each retry within `request`'s retries, multiplying the wait.
     filesystem.retries = 1
     ours = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}}
