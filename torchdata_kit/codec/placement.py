@@ -46,9 +46,7 @@ class Placement:
         xp, frames = namespace(codes), codes.shape[-1]
         width = self.width(frames)
         sequence = new_empty(codes, (*codes.shape[:-1], width))
-        starts = [
-            first + wait * frames for first, wait in zip(self.starts, self.waits, strict=True)
-        ]
+        starts = self._first_columns(frames)
         stops = [min(start + self.step * frames, width) for start in starts]
         # Two blocks cost less than two slivers in each row, or than a pass over all the memory.
         head = max(starts)
@@ -75,10 +73,9 @@ class Placement:
         if lengths is not None:
             sequence = self._slide_waiting_rows(sequence, lengths - frames)
         complete = max(frames - self._incomplete_frames, 0)
-        rows = []
+        starts, rows = self._first_columns(frames), []
         # Rows are split off together, so that backward makes one full-size gradient, not K.
-        for k, row in enumerate(xp.moveaxis(sequence, -2, 0)):
-            start = self.starts[k] + self.waits[k] * frames
+        for start, row in zip(starts, xp.moveaxis(sequence, -2, 0), strict=True):
             rows.append(row[..., start : start + self.step * complete : self.step])
         codes = xp.stack(rows, -2)
         return codes if lengths is None else _pad_from(codes, lengths - self._incomplete_frames, 0)
@@ -98,6 +95,10 @@ class Placement:
     def _incomplete_frames(self) -> int:
         """How many of a clip's last frames have a code past the width."""
         return max((max(self.starts) - self.overhead) // self.step, 0)
+
+    def _first_columns(self, frames: int) -> list[int]:
+        """Where each row's first code goes, in a clip of this many frames."""
+        return [start + wait * frames for start, wait in zip(self.starts, self.waits, strict=True)]
 
     def _slide_waiting_rows(self, sequence: Any, left: Lengths) -> Any:
         """Move the rows that wait, since a shorter item keeps them waiting less long."""
