@@ -1,5 +1,6 @@
 """SIGKILL at a chosen point of a job's work. No clock decides, so any machine gets there."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -56,7 +57,16 @@ def _run(job, fatal_step):
     return process.exitcode, steps.get_obj().value  # Not through the lock, whose holder is dead.
 
 
-class KillingOneWorker(Executor):
+@contextlib.contextmanager
+def losing_a_worker(client, number, when, marker):
+    """An executor on a cluster of two, of which exactly one must have died when the block ends."""
+    before = set(client.run(os.getpid).values())
+    yield _KillingOneWorker(client.get_executor(pure=False), number, when, marker)
+    client.wait_for_workers(2)
+    assert len(before - set(client.run(os.getpid).values())) == 1
+
+
+class _KillingOneWorker(Executor):
     """Passes tasks on, and kills the worker that first runs the one with this number."""
 
     def __init__(self, executor, number, when, marker):

@@ -2,13 +2,12 @@
 
 import json
 import multiprocessing
-import os
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
 from tests.cluster.jobs import job_of
-from tests.cluster.kills import KillingOneWorker
+from tests.cluster.kills import losing_a_worker
 from tests.pack.packs import clips, files_in, held_by, plain, write_corpus, write_pack
 from torchdata_kit import DataError, Pack, jobs, merge_packs, pack_codec
 from torchdata_kit.cli import main
@@ -47,11 +46,8 @@ def test_one_process_several_and_dask_write_the_same_bytes(
 def test_a_dask_worker_that_is_killed_changes_no_byte(when, tmp_path, dask_client):
     job = job_of("corpus", tmp_path / "source")
     expected = in_one_process(job, tmp_path / "one")
-    before = set(dask_client.run(os.getpid).values())
-    executor = KillingOneWorker(dask_client.get_executor(pure=False), 2, when, tmp_path / "marker")
-    job(tmp_path / "dask", executor=executor)
-    dask_client.wait_for_workers(2)
-    assert len(before - set(dask_client.run(os.getpid).values())) == 1
+    with losing_a_worker(dask_client, 2, when, tmp_path / "marker") as executor:
+        job(tmp_path / "dask", executor=executor)
     assert files_in(tmp_path / "dask") == expected
 
 

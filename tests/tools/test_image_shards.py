@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import os
 import pickle
 import threading
 import time
@@ -12,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from tests.cluster.kills import KillingOneWorker, count_steps, kill_at
+from tests.cluster.kills import count_steps, kill_at, losing_a_worker
 from tests.tools.files import contents, put
 from tests.tools.pairs import make_pairs, picture
 from torchdata_kit import DataError, ImagePairDataset, jobs, pack_image_pairs
@@ -98,11 +97,8 @@ def test_dask_workers_write_the_same_bytes_themselves(expected, dask_client, s3_
 
 @pytest.mark.parametrize("when", ["in mid-write", "before it answers"])
 def test_a_dask_worker_may_be_killed(when, data, expected, dask_client, tmp_path):
-    before = set(dask_client.run(os.getpid).values())
-    executor = KillingOneWorker(dask_client.get_executor(pure=False), 4, when, tmp_path / "marker")
-    pack_image_pairs(data, tmp_path / "out", executor=executor, **OPTIONS)
-    dask_client.wait_for_workers(2)
-    assert len(before - set(dask_client.run(os.getpid).values())) == 1
+    with losing_a_worker(dask_client, 4, when, tmp_path / "marker") as executor:
+        pack_image_pairs(data, tmp_path / "out", executor=executor, **OPTIONS)
     assert contents(tmp_path / "out") == expected
 
 
