@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.corpora import text_corpus
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.originals import load_originals
+from tests.support.originals import load_originals
 from torchdata_kit import CodecMaskDataset, DDPIndexBatchSampler, Pack, pack_codec
 
 BATCH_SIZE = 32

@@ -16,7 +16,7 @@ from PIL import Image
 from sklearn.datasets import load_sample_images  # Two photographs.
 
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.originals import load_originals
+from tests.support.originals import load_originals
 from torchdata_kit import pack_image_pairs
 
 ROWS = 16

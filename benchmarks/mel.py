@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.originals import load_originals
+from tests.support.originals import load_originals
 from torchdata_kit import (
     DDPIndexBatchSampler,
     MelRecipe,

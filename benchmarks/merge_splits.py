@@ -5,9 +5,9 @@ import time
 
 import s3fs
 
-from benchmarks import servers
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.proxy import Proxy
+from tests.support import servers
+from tests.support.proxy import Proxy
 from torchdata_kit import merge_split_manifests
 
 SHARDS = 200

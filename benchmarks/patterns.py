@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.originals import load_originals
+from tests.support.originals import load_originals
 from torchdata_kit import CoarseFirstPattern, DelayPattern, UnrolledPattern
 
 BATCH, CODEBOOKS, FRAMES, FILL = 32, 8, 1500, 2048

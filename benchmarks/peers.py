@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from benchmarks import codec, mel
 from benchmarks.corpora import text_corpus
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.originals import load_originals
 from benchmarks.peer_loaders import PEERS
+from tests.support.originals import load_originals
 from torchdata_kit import (
     CodecConfig,
     CodecMaskDataset,

@@ -13,11 +13,11 @@ import numpy as np
 import s3fs
 import torch
 
-from benchmarks import servers
 from benchmarks.codec import epoch, shuffled_batches
 from benchmarks.corpora import generated_records
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.proxy import Proxy
+from tests.support import servers
+from tests.support.proxy import Proxy
 from torchdata_kit import (
     Cache,
     CodecMaskDataset,

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from benchmarks.harness import Targets, arguments, interleave
-from benchmarks.originals import load_originals
+from tests.support.originals import load_originals
 from torchdata_kit import DDPIndexBatchSampler
 
 RANKS, BUDGET, FRAME_RATE = 8, 20_000, 50

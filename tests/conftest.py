@@ -3,8 +3,8 @@ import uuid
 import pytest
 from hypothesis import HealthCheck, settings
 
-from benchmarks import servers
-from benchmarks.proxy import Proxy
+from tests.support import servers
+from tests.support.proxy import Proxy
 
 settings.register_profile(
     "seeded",

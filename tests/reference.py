@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.originals import load_originals
+from tests.support.originals import load_originals
 
 FOLDER = Path(os.environ.get("TORCHDATA_KIT_REFERENCE", Path(__file__).parents[2] / "shared"))
 

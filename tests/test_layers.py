@@ -14,12 +14,17 @@ LAYERS = [
     {"errors"},
     {"tensors"},
     {"storage"},
+    {"tables"},
     {"jobs"},
+    {"audio"},
     {"pack"},
+    {"corpora"},
     {"batching"},
     {"sampling"},
     {"codec", "mel"},
-    {"tools"},
+    {"diagnostics"},
+    {"images"},
+    {"merging"},
     {"compat"},
     {"cli"},
     {"__init__", "__main__"},
@@ -67,7 +72,7 @@ def test_imports_point_only_to_earlier_layers_and_only_storage_touches_fsspec():
         ("storage", "from torchdata_kit.pack.format import Header"),
         ("codec", "def late():\n    import torchdata_kit.mel.recipes"),
         ("mel", "from torchdata_kit import codec"),
-        ("tools", "from torchdata_kit import Pack"),
+        ("merging", "from torchdata_kit import Pack"),
         ("pack", "import fsspec"),
     ],
 )
@@ -75,7 +80,8 @@ def test_a_wrong_import_is_noticed(part, source):
     assert len(list(forbidden(part, source))) == 1
 
 
-def test_importing_the_package_and_its_packers_and_merges_does_not_import_torch():
+def test_importing_the_package_and_its_packers_and_merges_imports_neither_torch_nor_numba():
     names = "pack_codec, pack_mels, merge_packs, merge_split_manifests, PackWriter, Pack"
-    code = f"import sys; from torchdata_kit import {names}; sys.exit('torch' in sys.modules)"
+    heavy = "sorted({'torch', 'numba', 'av'} & sys.modules.keys())"
+    code = f"import sys; from torchdata_kit import {names}; sys.exit({heavy} or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)

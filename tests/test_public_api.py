@@ -4,14 +4,16 @@ import argparse
 import dataclasses
 import inspect
 import re
+import subprocess
+import sys
 from functools import cached_property
 from pathlib import Path
 
 import torchdata_kit
 from torchdata_kit import codec, compat
 from torchdata_kit.cli.commands import build_parser
+from torchdata_kit.diagnostics.check_report import BadItem
 from torchdata_kit.sampling.summary import SamplerSummary
-from torchdata_kit.tools.check_report import BadItem
 
 PINNED = Path(__file__).parent / "frozen/public_api.txt"
 MODULES = (torchdata_kit, codec, compat)
@@ -82,10 +84,9 @@ def test_the_reference_has_every_public_name():
     assert [name for name in names if not re.search(rf"\b{name}\b", page)] == []
 
 
-def test_type_checkers_see_the_names_that_are_imported_lazily():
-    source = inspect.getsource(torchdata_kit).replace("if TYPE_CHECKING:", "if True:")
-    exec(source, eager := {"__name__": "eager"})
-    assert all(eager[name] is getattr(torchdata_kit, name) for name in torchdata_kit.__all__)
+def test_the_subpackages_are_attributes_without_an_import_of_their_own():
+    code = "import torchdata_kit as kit; kit.codec.DelayPattern, kit.compat.dataset"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 if __name__ == "__main__":

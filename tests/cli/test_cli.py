@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import torchdata_kit
-from tests.tools.files import contents, put
-from tests.tools.pairs import make_pairs
-from tests.tools.test_merge_splits import MERGED, SHARDS
+from tests.images.pairs import make_pairs
+from tests.merging.test_splits import MERGED, SHARDS
+from tests.support.files import contents, put
 from torchdata_kit.cli import main
 from torchdata_kit.cli.commands import build_parser
 from torchdata_kit.cli.printing import as_json
@@ -35,7 +35,7 @@ def test_a_merge_runs_as_a_module_without_importing_torch(tmp_path):
     command = [sys.executable, "-Ximporttime", "-m", "torchdata_kit", "merge", "splits", tmp_path]
     done = subprocess.run([*command, "--json"], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "torchdata_kit.tools.split_manifests" in imported
+    assert "torchdata_kit.merging.split_files" in imported
     assert "torch" not in imported
     assert json.loads(done.stdout)["num_files"] == 4
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from tests.codec.data import make_records, write_corpus
-from tests.tools.files import put
-from tests.tools.pairs import make_pairs, picture
-from tests.tools.test_merge_splits import SHARDS
+from tests.images.pairs import make_pairs, picture
+from tests.merging.test_splits import SHARDS
+from tests.support.files import put
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on memory")
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 
 from tests.mel.data import expected_items, items_of, make_wave, sound, write_data
-from tests.tools.files import contents, put
+from tests.support.files import contents, put
 from torchdata_kit import MelSpecDataset, mel_spectrogram
 from torchdata_kit.cli import main
 

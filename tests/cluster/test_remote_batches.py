@@ -17,10 +17,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks import servers
 from tests.cluster.jobs import job_of
 from tests.pack.packs import files_in, put, shard_names
 from tests.storage.faults import wait_until
+from tests.support import servers
 from torchdata_kit import (
     Cache,
     CodecMaskDataset,

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from tests import reference
 from tests.mel.data import filled, make_mel, make_rows, npy, plain, tsv
-from tests.tools.files import put
+from tests.support.files import put
 from torchdata_kit import ConfigError, DataError, compat, pack_mels
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*leaks")

@@ -7,7 +7,7 @@ import pandas as pd
 import soundfile
 import torch
 
-from tests.tools.files import put
+from tests.support.files import put
 
 BANDS = 8
 

@@ -17,7 +17,7 @@ from tests.mel.data import (
     tsv,
     write_data,
 )
-from tests.tools.files import put
+from tests.support.files import put
 from torchdata_kit import DataError, MelSpecDataset, PackWriter, pack_mels
 
 

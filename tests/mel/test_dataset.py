@@ -21,7 +21,7 @@ from tests.mel.data import (
     tsv,
     write_data,
 )
-from tests.tools.files import put
+from tests.support.files import put
 from torchdata_kit import (
     ConfigError,
     DataError,

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.mel.data import expected_items, items_of, make_mel, make_rows, npy, tsv, write_data
-from tests.tools.files import put
+from tests.support.files import put
 from torchdata_kit import DataError, MelSpecDataset, merge_packs, pack_mels
-from torchdata_kit.mel import paths
+from torchdata_kit.corpora import paths
 
 
 @pytest.fixture(params=[(), ("_FEW_ROWS",), ("_FEW_ROWS", "_MANY_NAMESAKES")], ids=str)

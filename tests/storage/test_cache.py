@@ -19,9 +19,9 @@ import pytest
 
 from tests.storage.faults import file_size_limit, wait_until
 from torchdata_kit import Cache, ConfigError, DataError
-from torchdata_kit.storage import cache as cache_module
-from torchdata_kit.storage import downloading
-from torchdata_kit.storage.cache import cached_file
+from torchdata_kit.storage.cache import copies as cache_module
+from torchdata_kit.storage.cache import downloading
+from torchdata_kit.storage.cache.copies import cached_file
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 

@@ -19,8 +19,8 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
-from benchmarks.proxy import _Handler
 from tests.storage.faults import wait_until
+from tests.support.proxy import _Handler
 from torchdata_kit import ConfigError, DataError
 from torchdata_kit.storage import publishing, requests, s3_client
 from torchdata_kit.storage.location import Location
@@ -95,7 +95,7 @@ def test_the_requests_of_a_batch_are_in_flight_together(file, proxy, monkeypatch
     def wait_for_all(seconds):
         wait_until(lambda: len(proxy.requests) >= 32, 12)  # Sooner than a retry could add one.
 
-    monkeypatch.setattr("benchmarks.proxy.time", SimpleNamespace(sleep=wait_for_all))
+    monkeypatch.setattr("tests.support.proxy.time", SimpleNamespace(sleep=wait_for_all))
     assert read_each([file] * 32, read) == [DATA] * 32
     assert len(proxy.requests) == 32
 

@@ -29,7 +29,7 @@ from torchdata_kit.batching.source import Reading, Record, Rows, Source
 from torchdata_kit.batching.transforms import LongerItemError, Transform, check_function
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, with_advice
 from torchdata_kit.pack.format import split_name
-from torchdata_kit.storage.cells import values_at
+from torchdata_kit.tables.cells import values_at
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,7 +15,9 @@ def build_parser() -> Parser:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _command(commands, "demo", "torchdata_kit.tools.demo:demo", "pack generated data, and load it")
+    _command(
+        commands, "demo", "torchdata_kit.diagnostics.demo:demo", "pack generated data, and load it"
+    )
     packers = _group(commands, "pack", "pack codec tokens, mels or image pairs")
     mergers = _group(commands, "merge", "merge split manifests, Hub revisions or packs")
     for add in (_pack_codec, _pack_mels, _pack_image_pairs):

@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from torchdata_kit.diagnostics.printable import printable
 from torchdata_kit.errors import ConfigError
-from torchdata_kit.tools.printable import printable
 
 # A keyword as advice spells it, not inside a path or quotes: path_map, or on_error="skip".
 _KEYWORD = re.compile(r"""(?<!\S)([a-z_]+)(=(?:True|"(\w+)")?)?(?=[.,:;]?(?!\S))""")

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, TextIO
 
-from torchdata_kit.tools.printable import printable
+from torchdata_kit.diagnostics.printable import printable
 
 
 def emit(text: str, stream: TextIO) -> None:

@@ -1,23 +1,5 @@
 """Codec tokens: masked spans and delay patterns, for training and for inference."""
 
-from torchdata_kit.codec.config import CodecConfig
-from torchdata_kit.codec.patterns import CoarseFirstPattern, DelayPattern, UnrolledPattern
-from torchdata_kit.codec.sequences import (
-    build_sequence,
-    infill_prompt,
-    loss_mask,
-    parse_sequence,
-    spans_from_seconds,
-)
+import lazy_loader
 
-__all__ = [
-    "CoarseFirstPattern",
-    "CodecConfig",
-    "DelayPattern",
-    "UnrolledPattern",
-    "build_sequence",
-    "infill_prompt",
-    "loss_mask",
-    "parse_sequence",
-    "spans_from_seconds",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,11 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchdata_kit.codec.corpus import TextCorpus, as_corpus, clip_files, corpus_root, read_manifest
 from torchdata_kit.codec.limits import check_range
 from torchdata_kit.codec.records import RecordReader
 from torchdata_kit.codec.stored import BLANK_TEXT
-from torchdata_kit.codec.text_files import ClipFiles, given_vocab
+from torchdata_kit.corpora.text_corpus import (
+    TextCorpus,
+    as_corpus,
+    clip_files,
+    corpus_root,
+    read_manifest,
+)
+from torchdata_kit.corpora.token_files import ClipFiles, given_vocab
 from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
 from torchdata_kit.pack.job import PackJob, check_apart
 from torchdata_kit.pack.reader import names_a_pack

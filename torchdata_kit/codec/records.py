@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchdata_kit.codec.limits import check_range
-from torchdata_kit.codec.text_files import DROPPED_SYMBOLS
+from torchdata_kit.corpora.token_files import DROPPED_SYMBOLS
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack.rows import RowBuffer, repeated, some_of
 from torchdata_kit.pack.shards import Arrays, checked_arrays

@@ -19,9 +19,15 @@ from torchdata_kit.batching.source import (
     split_of,
 )
 from torchdata_kit.codec.config import CodecConfig, limits_of
-from torchdata_kit.codec.corpus import TextCorpus, as_corpus, clip_files, corpus_root, read_manifest
 from torchdata_kit.codec.records import RecordReader
 from torchdata_kit.codec.stored import BLANK_TEXT, check_is_codec
+from torchdata_kit.corpora.text_corpus import (
+    TextCorpus,
+    as_corpus,
+    clip_files,
+    corpus_root,
+    read_manifest,
+)
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack.arrays import ArrayReader, compact
 from torchdata_kit.pack.format import POSITION, File, Header
@@ -31,8 +37,8 @@ from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.rows import split_positions
 from torchdata_kit.pack.shards import ShardWriter
 from torchdata_kit.storage.cache import Cache
-from torchdata_kit.storage.cells import values_at
 from torchdata_kit.storage.location import Location, StorageOptions
+from torchdata_kit.tables.cells import values_at
 
 Report = Callable[[str], None]
 """Raises or logs a bad item's fault, as ``on_error`` says."""

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchdata_kit.codec.corpus import VOCAB_NAME
 from torchdata_kit.codec.stored import BLANK_TEXT, check_is_codec
-from torchdata_kit.codec.text_files import format_vocab
+from torchdata_kit.corpora.text_corpus import VOCAB_NAME
+from torchdata_kit.corpora.token_files import format_vocab
 from torchdata_kit.errors import DataError, ExistsError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.arrays import ArrayReader

@@ -11,10 +11,10 @@ from torchdata_kit.batching.batch import BuiltBatch, Item
 from torchdata_kit.batching.keys import epoch_keys, uniforms
 from torchdata_kit.batching.source import Record
 from torchdata_kit.codec.config import CodecConfig
-from torchdata_kit.codec.corpus import VOCAB_NAME, TextCorpus
 from torchdata_kit.codec.dataset import CodecCollate, CodecMaskDataset
 from torchdata_kit.codec.patterns import DelayPattern
-from torchdata_kit.codec.text_files import format_vocab
+from torchdata_kit.corpora.text_corpus import VOCAB_NAME, TextCorpus
+from torchdata_kit.corpora.token_files import format_vocab
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.pack.index import is_pack
 from torchdata_kit.storage.location import Location

@@ -14,13 +14,13 @@ from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
 from torchdata_kit.batching.keys import Keys
 from torchdata_kit.batching.source import Record, Rows
+from torchdata_kit.corpora.manifests import Manifest, read_manifest
+from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.errors import DataError, require_choice, require_int, require_number
 from torchdata_kit.mel.dataset import MelSpecDataset, owned
-from torchdata_kit.mel.manifest import Manifest, read_manifest
-from torchdata_kit.mel.paths import PathMap
 from torchdata_kit.mel.sources import FileSource
-from torchdata_kit.storage.columns import TEXT
 from torchdata_kit.storage.location import PathLike, StorageOptions
+from torchdata_kit.tables.columns import TEXT
 
 _VALID_SIZE = 100
 

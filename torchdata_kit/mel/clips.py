@@ -1,37 +1,24 @@
 """The files that a manifest's rows name, and reading them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from torchdata_kit.audio import decoding
+from torchdata_kit.audio.clips import Clip, read_clips
+from torchdata_kit.audio.waves import Wave
+from torchdata_kit.corpora.paths import ClipPaths
 from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.mel import npy, sound_files
-from torchdata_kit.mel.audio import Wave
+from torchdata_kit.mel import npy
 from torchdata_kit.mel.recipes import MelRecipe
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import read, read_up_to
-from torchdata_kit.storage.requests import MissingBucketError, concurrently
-
-R = TypeVar("R")
 
 SAMPLE_CLIPS = 16
 """How many clips are looked at to learn what is usual."""
-
-
-class Clip(NamedTuple):
-    """A ``.npy`` file, a sound file, or a segment of one. The first place that exists has it."""
-
-    places: tuple[Location, ...]
-    is_audio: bool = False
-    segment: tuple[float, float] | None = None
-
-    def __str__(self) -> str:
-        name = str(self.places[0]) if self.places else "A row without a path"
-        return f"{name} from {self.segment[0]:g} s" if self.segment else name
 
 
 @dataclass(frozen=True)
@@ -43,11 +30,11 @@ class ClipReader:
 
     def read(self, clips: Sequence[Clip]) -> list[npt.NDArray[Any] | DataError]:
         """Each clip's mel ``[n_mels, T]``, or its wave ``[N]`` at the recipe's rate."""
-        return _read_each(clips, self._read)
+        return read_clips(clips, self._read)
 
     def shapes(self, clips: Sequence[Clip]) -> list[tuple[int, int] | DataError]:
         """Each clip's ``(n_mels, T)``, going by its header."""
-        return _read_each(clips, self._shape)
+        return read_clips(clips, self._shape)
 
     def fitted_to(self, sample: Sequence[Clip]) -> "ClipReader":
         """A reader that expects the recipe's number of bands, or else the sample's."""
@@ -79,13 +66,13 @@ class ClipReader:
 
     def _read(self, clip: Clip, place: Location) -> npt.NDArray[Any]:
         if clip.is_audio:
-            return sound_files.read_wave(place, clip.segment, self.required_recipe().sample_rate)
+            return decoding.read_wave(place, clip.segment, self.required_recipe().sample_rate)
         return self.checked(npy.parse_mel(read(place)))
 
     def _shape(self, clip: Clip, place: Location) -> tuple[int, int]:
         if clip.is_audio:
             recipe = self.required_recipe()
-            samples = sound_files.count_samples(place, clip.segment, recipe.sample_rate)
+            samples = decoding.count_samples(place, clip.segment, recipe.sample_rate)
             return recipe.n_mels, recipe.frames(samples)
         shape = npy.parse_header(read_up_to(place, 0, npy.HEADER_BYTES)).shape
         self._check_bands(shape)
@@ -102,26 +89,11 @@ def sample_of(size: int, count: int = SAMPLE_CLIPS) -> npt.NDArray[np.int64]:
     return np.arange(0, size, size // count + 1)
 
 
-def _read_each(clips: Sequence[Clip], reader: Callable[[Clip, Location], R]) -> list[R | DataError]:
-    if all(clip.places[0].is_local for clip in clips if clip.places):
-        return [_attempt(reader, clip) for clip in clips]
-    return concurrently(partial(_attempt, reader), clips)
-
-
-def _attempt(reader: Callable[[Clip, Location], R], clip: Clip) -> R | DataError:
-    for place in clip.places:
-        try:
-            return reader(clip, place)
-        except MissingBucketError:
-            raise
-        except FileNotFoundError:
-            continue
-        except DataError as error:
-            is_named = str(error).startswith(str(place))
-            return error if is_named else DataError(f"{place}: {error}")
-    if not clip.places:
-        return DataError("The row has no path.")
-    also = "".join(f", and so is {place}" for place in clip.places[1:])
-    return DataError(
-        f"{clip.places[0]}: the file is missing{also}. If the files were moved, pass path_map."
-    )
+def fitted_reader(paths: ClipPaths, recipe: MelRecipe | None) -> ClipReader:
+    """A reader that knows how many bands to expect, whichever rows it is then asked for."""
+    reader, count = ClipReader(recipe), SAMPLE_CLIPS
+    while True:
+        reader = reader.fitted_to(paths.clips(sample_of(len(paths.homes), count)))
+        if reader.bands or count > min(len(paths.homes), SAMPLE_CLIPS**2):
+            return reader
+        count *= SAMPLE_CLIPS

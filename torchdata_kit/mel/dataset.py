@@ -10,19 +10,19 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchdata_kit.audio.waves import as_float, check_samples
 from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
 from torchdata_kit.batching.dataset import BatchedDataset
 from torchdata_kit.batching.keys import Keys, uniforms
 from torchdata_kit.batching.source import Record, as_sources
 from torchdata_kit.batching.transforms import LongerItemError, Transform
+from torchdata_kit.corpora.item_columns import TEXTS, durations_of
+from torchdata_kit.corpora.paths import PathMap, checked_path_map
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.audio import as_float, check_samples
 from torchdata_kit.mel.clips import ClipReader
-from torchdata_kit.mel.paths import PathMap, checked_path_map
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
-from torchdata_kit.mel.rows import TEXTS, durations_of
 from torchdata_kit.mel.sources import FileSource, MelSource, Opener
 from torchdata_kit.pack.arrays import checked_cache
 from torchdata_kit.pack.shards import checked_arrays

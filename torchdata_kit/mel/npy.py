@@ -21,7 +21,7 @@ HEADER_BYTES = 4096
 _MOST_BANDS = 512
 
 
-class Header(NamedTuple):
+class NpyHeader(NamedTuple):
     """What a file holds, and the bytes that its values take up."""
 
     shape: tuple[int, int]
@@ -31,7 +31,7 @@ class Header(NamedTuple):
     stop: int
 
 
-def parse_header(data: bytes) -> Header:
+def parse_header(data: bytes) -> NpyHeader:
     """The header at the start of a file's bytes."""
     if data.startswith(b"\x93NUMPY\1\0"):
         return _parse_header(data[: min(10 + int.from_bytes(data[8:10], "little"), HEADER_BYTES)])
@@ -91,7 +91,7 @@ def usual_bands(shapes: Sequence[Sequence[int]]) -> int | None:
 
 
 @lru_cache(maxsize=8192)
-def _parse_header(header: bytes) -> Header:
+def _parse_header(header: bytes) -> NpyHeader:
     read = read_array_header_1_0 if header[6] == 1 else read_array_header_2_0
     try:
         sizes, is_fortran, dtype = read(io.BytesIO(header[8:]))
@@ -103,4 +103,4 @@ def _parse_header(header: bytes) -> Header:
     shape = mel_shape(list(map(int, sizes)))
     if (size := shape[0] * shape[1] * dtype.itemsize) > MAX_ITEM_BYTES:
         raise DataError("the mel is over the limit of 1 GiB for one item.")
-    return Header(shape, dtype, "F" if is_fortran else "C", len(header), len(header) + size)
+    return NpyHeader(shape, dtype, "F" if is_fortran else "C", len(header), len(header) + size)

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from torchdata_kit.audio.clips import Clip
+from torchdata_kit.corpora.item_columns import stored_clips
+from torchdata_kit.corpora.manifests import PATHS, Manifest, is_frame, read_manifest
+from torchdata_kit.corpora.paths import PathMap, Rows, first_occurrences, without_secrets
 from torchdata_kit.errors import ConfigError, DataError, require_choice
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.clips import SAMPLE_CLIPS, Clip, ClipReader, sample_of
-from torchdata_kit.mel.manifest import PATHS, Manifest, fitted_reader, is_frame, read_manifest
-from torchdata_kit.mel.paths import PathMap, Rows, first_occurrences, without_secrets
+from torchdata_kit.mel.clips import SAMPLE_CLIPS, ClipReader, fitted_reader, sample_of
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
 from torchdata_kit.mel.records import RecordClip, Records
-from torchdata_kit.mel.rows import stored_clips
 from torchdata_kit.pack.format import POSITION
 from torchdata_kit.pack.job import PackJob, check_apart
 from torchdata_kit.pack.reader import Pack, names_a_pack

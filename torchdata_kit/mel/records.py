@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from torchdata_kit.audio.waves import as_float, mono
+from torchdata_kit.corpora.item_columns import CAPTIONS, STRUCT_CAPTIONS, item_rows
+from torchdata_kit.corpora.paths import Rows
 from torchdata_kit.errors import DataError
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.audio import as_float, mono
 from torchdata_kit.mel.clips import ClipReader
-from torchdata_kit.mel.paths import Rows
-from torchdata_kit.mel.rows import CAPTIONS, STRUCT_CAPTIONS, item_rows
 from torchdata_kit.pack.rows import RowBuffer
 from torchdata_kit.pack.shards import Arrays, checked_arrays
 from torchdata_kit.tensors import is_tensor

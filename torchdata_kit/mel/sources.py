@@ -13,21 +13,21 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchdata_kit.batching.source import PackSource, Reading, Record, Rows, Source, no_such_split
+from torchdata_kit.corpora.item_columns import TEXTS, item_rows, stored_clips
+from torchdata_kit.corpora.manifests import Manifest, read_manifest
+from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.errors import DataError, with_advice
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.clips import ClipReader, sample_of
-from torchdata_kit.mel.manifest import Manifest, fitted_reader, read_manifest
-from torchdata_kit.mel.paths import PathMap
+from torchdata_kit.mel.clips import ClipReader, fitted_reader, sample_of
 from torchdata_kit.mel.recipes import MelRecipe, stored_recipe
-from torchdata_kit.mel.rows import TEXTS, item_rows, stored_clips
 from torchdata_kit.pack.arrays import ArrayReader, compact
 from torchdata_kit.pack.format import POSITION, Header, shape_columns
 from torchdata_kit.pack.index import is_pack, open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.rows import rows_of_split, split_positions
 from torchdata_kit.storage.cache import Cache
-from torchdata_kit.storage.cells import values_at
 from torchdata_kit.storage.location import Location, StorageOptions
+from torchdata_kit.tables.cells import values_at
 
 _LEAK = "whose clip is in validation"
 

@@ -8,8 +8,8 @@ import numpy.typing as npt
 import torch
 from torch.nn import functional
 
+from torchdata_kit.audio.waves import as_float, resample
 from torchdata_kit.errors import ConfigError, require_int
-from torchdata_kit.mel.audio import as_float, resample
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
 from torchdata_kit.tensors import like, to_numpy
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack.format import SHARD, VALUES_START, Header, ShardFile, shape_columns
 from torchdata_kit.pack.shards import narrowest_integer
-from torchdata_kit.storage.cache import Cache, cached_file
+from torchdata_kit.storage.cache.copies import Cache, cached_file
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.mapping import map_file
 from torchdata_kit.storage.reading import read_ranges

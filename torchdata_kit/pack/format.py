@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torchdata_kit.errors import DataError
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import read_chunks
-from torchdata_kit.storage.text import decode, parse_json
+from torchdata_kit.tables.text import decode, parse_json
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+from tests.mel.conftest import manifest, stored  # noqa: F401

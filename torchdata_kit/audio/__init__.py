@@ -1,0 +1,1 @@
+"""Where a clip is, and how it is decoded, mixed and resampled."""

@@ -1,0 +1,195 @@
+"""Where each row of a manifest finds its clip. The paths stay in Arrow until a batch needs them."""
+
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+
+import numpy as np
+import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchdata_kit.audio.clips import Clip
+from torchdata_kit.errors import ConfigError
+from torchdata_kit.storage.location import Location, PathLike
+from torchdata_kit.storage.reading import is_file
+from torchdata_kit.tables.cells import values_at
+from torchdata_kit.tables.text import MAX_ROW_BYTES
+
+Rows = npt.NDArray[np.int64]
+PathMap = Mapping[PathLike, PathLike] | None
+
+# Resolving a path asks the file system, so in a longer manifest only likely ones are resolved.
+_FEW_ROWS = 10_000
+_MANY_NAMESAKES = 20_000
+_CLIPS_AT_A_TIME = 1024
+
+
+@dataclass(frozen=True)
+class ClipPaths:
+    """Row ``i`` has ``paths[i]``, which if relative is tried in each of ``bases[homes[i]]``.
+
+    ``segments`` is ``[rows, 2]``, offsets and durations, where a NaN offset means the whole file.
+    """
+
+    paths: pa.Array
+    bases: Sequence[tuple[Location, ...]]
+    homes: npt.NDArray[np.int32]
+    is_audio: npt.NDArray[np.bool_]
+    segments: npt.NDArray[np.float64] | None
+
+    def clips(self, rows: Rows) -> list[Clip]:
+        """These rows' clips."""
+        paths, homes = values_at(self.paths, rows), self.homes[rows].tolist()
+        places = map(_places, paths, map(self.bases.__getitem__, homes))
+        segments: list[tuple[float, float] | None] = [None] * len(rows)
+        if self.segments is not None:
+            segments = [(a, b) if a == a else None for a, b in self.segments[rows].tolist()]
+        return list(map(Clip, places, self.is_audio[rows].tolist(), segments))
+
+    def in_batches(self, rows: Rows) -> Iterator[list[Clip]]:
+        """These rows' clips, a few at a time, as millions of them would fill the memory."""
+        for start in range(0, len(rows), _CLIPS_AT_A_TIME):
+            yield self.clips(rows[start : start + _CLIPS_AT_A_TIME])
+
+    def distinct(self, rows: Rows) -> tuple[Rows, Rows]:
+        """Of rows that are written alike the first ones, and which of those each row is like."""
+        keys = [self.paths.take(rows).dictionary_encode().indices.to_numpy()]
+        keys += [self.homes[rows], self.is_audio[rows]]
+        if self.segments is not None:
+            keys += list(self.segments[rows].T)
+        numbers = np.zeros(len(rows), np.int64)
+        for key in keys:
+            values, codes = np.unique(key, return_inverse=True)
+            numbers = np.unique(numbers * len(values) + codes, return_inverse=True)[1]
+        return first_occurrences(rows, numbers)
+
+    def identities(self, rows: Rows) -> Rows:
+        """A number for each row, equal for the rows of one clip however their paths are written."""
+        firsts, numbers = self.distinct(rows)
+        resolve_folder = lru_cache(maxsize=4096)(os.path.realpath)
+
+        def resolved(clip: Clip) -> object:
+            # Remote files are not looked for: that would take a request for each.
+            found = (place for place in clip.places[:-1] if not place.is_local or is_file(place))
+            if (place := next(found, clip.places[-1] if clip.places else None)) is None:
+                return None
+            if not place.is_local or "\0" in place.url:
+                return place.url, clip.segment
+            url = os.path.realpath(place.url) if os.path.islink(place.url) else place.url
+            folder, name = os.path.split(url)
+            return resolve_folder(folder), name, clip.segment
+
+        known: dict[object, int] = {}
+        clips = chain.from_iterable(self.in_batches(firsts))
+        found = [known.setdefault(resolved(clip), len(known)) for clip in clips]
+        return np.array(found, np.int64)[numbers]
+
+    def sharing_a_clip_with(self, rows: Rows) -> Rows:
+        """Every row that names one of these rows' clips."""
+        count = len(self.paths)
+        suspects = np.arange(count) if count <= _FEW_ROWS else self._namesakes(rows)
+        identities = self.identities(suspects)
+        return suspects[np.isin(identities, identities[np.searchsorted(suspects, rows)])]
+
+    def _namesakes(self, rows: Rows) -> Rows:
+        """These rows, and those whose files are named like theirs. No file is touched."""
+        names = split_last(self.paths.take(rows), "/")[1]
+        # Comparing a fixed number of last bytes is far cheaper than finding every file's name.
+        size = max(pc.min(pc.binary_length(names)).as_py() or 0, 1)
+        endings = pc.binary_slice(self.paths.view(pa.large_binary()), -size, MAX_ROW_BYTES)
+        suspects = np.flatnonzero(pc.is_in(endings, endings.take(rows)))
+        folders, files = split_last(self.paths.take(suspects), "/")
+        is_suspect = pc.is_in(files, names)
+        if is_suspect.true_count > _MANY_NAMESAKES:  # Perhaps each is a mel.npy in its own folder.
+            parents = [place.parent.name for clip in self.clips(rows) for place in clip.places]
+            usual = pa.array(["", ".", "..", *parents], folders.type)
+            is_suspect = pc.and_(is_suspect, pc.is_in(split_last(folders, "/")[1], usual))
+        return np.union1d(suspects[np.asarray(is_suspect)], rows)
+
+
+def first_occurrences(rows: Rows, labels: npt.NDArray[np.int64]) -> tuple[Rows, Rows]:
+    """The first row with each label, in order, and for each row the number of its label's first."""
+    _, firsts, numbers = np.unique(labels, return_index=True, return_inverse=True)
+    order = np.argsort(firsts)
+    return rows[firsts[order]], np.argsort(order)[numbers]
+
+
+def split_last(texts: pa.Array, mark: str) -> tuple[pa.Array, pa.Array]:
+    """What is before and after each text's last mark. Without a mark, all of it is after."""
+    parts = pc.split_pattern(texts, mark, max_splits=1, reverse=True)
+    offsets = parts.offsets.to_numpy()
+    before = parts.values.take(pa.array(offsets[:-1], mask=np.diff(offsets) == 1))
+    return before.fill_null(""), parts.values.take(offsets[1:] - 1)
+
+
+def stems(paths: pa.Array) -> pa.Array:
+    """Each file's name without its extension."""
+    stem, extension = split_last(split_last(without_secrets(paths), "/")[1], ".")
+    return pc.if_else(pc.equal(stem, ""), extension, stem)
+
+
+def without_secrets(paths: pa.Array) -> pa.Array:
+    """Paths as they may be stored: a URL loses its login and its signature."""
+    if not (_holds(paths, "@") or _holds(paths, "?")):
+        return paths
+    is_url = pc.match_substring(paths, "://").fill_null(False)
+    plain = [str(Location.of(url)) for url in paths.filter(is_url).to_pylist()]
+    return pc.replace_with_mask(paths, is_url, pa.array(plain, paths.type))
+
+
+def checked_path_map(path_map: object) -> dict[str, str]:
+    """The ``path_map`` setting, with its longest prefix first."""
+    kinds = (str, os.PathLike)
+    if path_map is None:
+        return {}
+    if not isinstance(path_map, Mapping) or not all(
+        isinstance(path, kinds) for pair in path_map.items() for path in pair
+    ):
+        raise ConfigError('path_map must be a dict of prefixes, such as {"/old": "/new"}.')
+    pairs = [(_as_folder(old), _as_folder(new)) for old, new in path_map.items()]
+    return dict(sorted(pairs, key=lambda pair: -len(pair[0])))
+
+
+def moved(paths: pa.Array, path_map: Mapping[str, str]) -> pa.Array:
+    """Paths with forward slashes, and with the first prefix that fits each one replaced."""
+    if _holds(paths, "\\"):
+        paths = pc.replace_substring(paths, "\\", "/")
+    result = paths
+    for old, new in reversed(list(path_map.items())):
+        fits = pc.and_(pc.starts_with(paths, old), pc.not_equal(paths, ""))
+        result = pc.if_else(fits, pc.utf8_replace_slice(paths, 0, len(old), new), result)
+    return result
+
+
+def _as_folder(prefix: PathLike) -> str:
+    """A prefix ends at a slash, so that ``/data`` does not move ``/data2``."""
+    text = str(prefix).replace("\\", "/")
+    return text if not text or text.endswith("/") else f"{text}/"
+
+
+def _holds(texts: pa.Array, character: str) -> bool:
+    """Whether any text may hold an ASCII character. Far faster than asking each."""
+    data, step = memoryview(texts.buffers()[2] or b""), 1 << 16
+    return any(ord(character) in bytes(data[at : at + step]) for at in range(0, len(data), step))
+
+
+def _places(path: str, bases: tuple[Location, ...]) -> tuple[Location, ...]:
+    if not path:
+        return ()
+    if "://" in path or path[0] == "~":
+        return (Location.of(path, bases[0].options),)
+    if path[0] == "/" or path[1:3] == ":/":
+        return (Location(path),)
+    return tuple([base / path if base.is_local else _below(base, path) for base in bases])
+
+
+def _below(folder: Location, path: str) -> Location:
+    """Object stores give no meaning to ``.`` and ``..``, so they are worked out here."""
+    path = posixpath.normpath(path)
+    while path.startswith("../"):
+        folder, path = folder.parent, path[3:]
+    return folder / path

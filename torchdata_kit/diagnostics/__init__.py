@@ -1,0 +1,1 @@
+"""Look at data before training on it: ``check``, ``show`` and the demo."""

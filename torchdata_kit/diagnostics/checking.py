@@ -1,0 +1,172 @@
+"""Find everything that is wrong with a source, before a training run does."""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from torchdata_kit.codec.config import CodecConfig, checked_config
+from torchdata_kit.codec.dataset import CodecMaskDataset
+from torchdata_kit.corpora.item_columns import durations_of
+from torchdata_kit.corpora.manifests import read_manifest
+from torchdata_kit.corpora.paths import PathMap
+from torchdata_kit.corpora.text_corpus import corpus_root
+from torchdata_kit.diagnostics import inspection
+from torchdata_kit.diagnostics.check_report import BadItem, CheckReport
+from torchdata_kit.diagnostics.fitted_config import (
+    config_for_corpus,
+    config_for_pack,
+    contents_of,
+    describe,
+    identify,
+)
+from torchdata_kit.diagnostics.inspection import Findings
+from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
+from torchdata_kit.jobs import check_executor
+from torchdata_kit.mel.recipes import MelRecipe, as_recipe
+from torchdata_kit.pack.index import open_pack, read_header
+from torchdata_kit.pack.reader import damaged_files
+from torchdata_kit.pack.rows import split_sizes
+from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
+from torchdata_kit.storage.location import StorageOptions
+
+_PERCENTILES = {"min": 0, "5%": 5, "25%": 25, "50%": 50, "75%": 75, "95%": 95, "max": 100}
+
+
+def check(
+    source: Any,
+    *,
+    config: CodecConfig | None = None,
+    recipe: MelRecipe | str | None = None,
+    path_map: PathMap = None,
+    max_tokens: float | None = None,
+    num_replicas: int | None = None,
+    executor: Executor | None = None,
+    storage_options: StorageOptions = None,
+) -> CheckReport:
+    """Read a whole corpus, mel manifest or pack, and report its faults and its sizes.
+
+    Faults of items are reported, and leave ``report.ok`` false. A source whose items cannot even
+    be listed, such as a malformed manifest, raises.
+
+    Args:
+        config: what codec items are judged by. By default, one is fitted to the usual item.
+        recipe, path_map: as for ``MelSpecDataset``.
+        max_tokens, num_replicas: add a sampler's summary, for the training split if there is one.
+        executor: where the work runs. By default, on this machine's cores.
+    """
+    check_executor(executor)
+    if max_tokens is not None:
+        require_number("max_tokens", max_tokens)
+    elif num_replicas is not None:
+        raise ConfigError("num_replicas is for the sampler's summary, which needs max_tokens too.")
+    ranks = require_int("num_replicas", 1 if num_replicas is None else num_replicas, 1)
+    recipe = None if recipe is None else as_recipe(recipe)
+    given = None if config is None else checked_config(config)
+
+    form, source = identify(source, storage_options)
+    if form == "corpus":
+        report = CheckReport(str(corpus_root(source)), "codec corpus")
+        config = given or config_for_corpus(source)
+        findings = inspection.inspect_corpus(source, config, executor)
+    elif form == "manifest":
+        manifest = read_manifest([source], recipe is not None, path_map, "skip", storage_options)
+        report = CheckReport(manifest.where, "mel manifest")
+        config, findings = None, inspection.inspect_manifest(manifest, recipe, executor)
+    else:
+        header = read_header(source)
+        contents = contents_of(header)
+        report = CheckReport(str(source), f"{contents} pack", checksums=len(header.files) + 1)
+        if damaged := damaged_files(source, header, executor):
+            return replace(report, damaged_files=tuple(damaged))
+        header, index = open_pack(source)
+        if contents == "codec":
+            config = given or config_for_pack(header, index)
+            findings = inspection.inspect_codec_pack(source, header, index, config)
+        elif contents == "mel":
+            config, findings = None, inspection.inspect_mel_pack(source, index, recipe)
+        else:
+            config, findings = None, inspection.inspect_other_pack(header, index)
+
+    report = _with_findings(report, findings)
+    if config and not given:
+        report = replace(report, assumed=describe(config))
+    if max_tokens is None or not report.frames:
+        return report
+    lengths = _training_lengths(source, config, findings, list(report.splits))
+    fitting = lengths[lengths <= max_tokens]
+    report = replace(report, over_budget=len(lengths) - len(fitting))
+    if not len(fitting):
+        return report
+    sampler = DDPIndexBatchSampler(None, None, ranks, 0, lengths=fitting, max_tokens=max_tokens)
+    return replace(report, sampler=sampler.summary())
+
+
+def _with_findings(report: CheckReport, findings: Findings) -> CheckReport:
+    rows, is_good = findings.rows, np.ones(len(findings.rows), bool)
+    if not len(rows):
+        raise DataError(f"{report.source} lists no items.")
+    is_good[list(findings.faults)] = False
+    frames, bad_rows = findings.frames[is_good], rows.select(["id", "split"]).filter(~is_good)
+    causes = [findings.faults[row] for row in sorted(findings.faults)]
+    ids, splits = _numbers(rows["id"]), _numbers(rows["split"])
+    if findings.clips is None:
+        clips, is_repeated = ids, _has_several(ids * len(rows) + splits, np.arange(len(rows)))
+    else:  # A clip's several captions are no repeats.
+        clips, is_repeated = findings.clips, _has_several(ids, findings.clips)
+    return replace(
+        report,
+        items=len(rows),
+        splits=split_sizes(rows["split"]),
+        hours=_hours(findings, is_good),
+        frames={
+            name: int(np.percentile(frames, share, method="inverted_cdf"))
+            for name, share in _PERCENTILES.items()
+            if len(frames)
+        },
+        bad_items=tuple(
+            BadItem(**row, cause=cause)
+            for row, cause in zip(bad_rows.to_pylist(), causes, strict=True)
+        ),
+        repeated_ids=_ids(rows, is_repeated),
+        shared_ids=_ids(rows, _has_several(clips, splits)),
+        stale_frame_counts=findings.stale_frame_counts,
+    )
+
+
+def _hours(findings: Findings, is_good: NDArray[np.bool_]) -> float | None:
+    if findings.frame_rate:
+        return int(findings.frames[is_good].sum()) / findings.frame_rate / 3600
+    durations = durations_of(findings.rows, np.flatnonzero(is_good))
+    return None if np.isnan(durations).any() else float(durations.sum()) / 3600
+
+
+def _training_lengths(
+    source: Any, config: CodecConfig | None, findings: Findings, splits: list[str]
+) -> NDArray[np.int64]:
+    split = "train" if "train" in splits else next(iter(splits), None)
+    if config:  # The dataset knows the filters, and the columns that masks and delays add.
+        return CodecMaskDataset(source, split or "train", config).lengths
+    is_wanted = findings.frames > 0
+    if split:
+        is_wanted &= np.asarray(pc.equal(findings.rows["split"], split).fill_null(False))
+    return findings.frames[is_wanted]
+
+
+def _numbers(column: pa.ChunkedArray) -> NDArray[np.int64]:
+    """Equal numbers for equal values."""
+    return np.asarray(pc.index_in(column, pc.unique(column)), np.int64)
+
+
+def _has_several(keys: NDArray[np.int64], values: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """For each row, whether another row has its key and another value."""
+    _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
+    return np.isin(numbers, numbers[values != values[firsts][numbers]])
+
+
+def _ids(rows: pa.Table, flags: NDArray[np.bool_]) -> tuple[str, ...]:
+    return tuple(pc.unique(rows["id"].filter(flags)).to_pylist())

@@ -1,0 +1,130 @@
+"""The three pictures: codec sequences, a mel batch, and an epoch's batches."""
+
+import io
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from numpy.typing import NDArray
+
+from torchdata_kit.codec.config import CodecConfig, layout_of
+from torchdata_kit.codec.sequences import loss_mask, parse_sequence
+from torchdata_kit.diagnostics.printable import printable
+from torchdata_kit.errors import DataError
+from torchdata_kit.sampling.plan import Plan
+from torchdata_kit.sampling.summary import SamplerSummary
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+ROLES = {
+    "kept": "#56B4E9",
+    "masked": "#E69F00",
+    "special": "#CC79A7",
+    "fill": "#D9D9D9",
+    "padding": "#FFFFFF",
+}
+_INCHES_WIDE = 10
+_MOST_LABELLED_COLUMNS = 40
+
+
+class _Figure(Figure):
+    """Needs no pyplot and no display, and yet shows in a notebook."""
+
+    def _repr_png_(self) -> bytes:
+        picture = io.BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
+
+
+def draw_sequences(y: NDArray[Any], config: CodecConfig) -> Figure:
+    """``[B, K, S]``: each item's rows, coloured by role. Short ones show their tokens too."""
+    figure, panels = _stacked(len(y), 0.55 + min(0.27 * y.shape[1], 1.5))
+    colours = ListedColormap(list(ROLES.values()))
+    for panel, sequence in zip(panels, y, strict=True):
+        try:
+            codes, spans = parse_sequence(sequence, config)
+        except DataError as error:
+            raise DataError(f"{error} If y was made with other settings, pass config=.") from None
+        roles = _roles(sequence, config, bool(spans))
+        limits: dict[str, Any] = {"vmin": -0.5, "vmax": len(ROLES) - 0.5}
+        panel.imshow(roles, colours, aspect="auto", interpolation="nearest", **limits)
+        masked = ", ".join(f"{start}:{end}" for start, end in spans) or "none"
+        _title(panel, f"{codes.shape[1]} frames; masked: {masked}")
+        panel.set(ylabel="codebook", yticks=range(0, len(sequence), len(sequence) // 8 + 1))
+        if sequence.shape[1] <= _MOST_LABELLED_COLUMNS:
+            names = _token_names(config)
+            for (row, column), token in np.ndenumerate(sequence):
+                name = names.get(int(token), str(token))
+                panel.text(column, row, name, ha="center", va="center", fontsize=7)
+    panels[-1].set_xlabel("column")
+    patches = [Patch(facecolor=c, edgecolor="grey", label=role) for role, c in ROLES.items()]
+    figure.legend(handles=patches, loc="outside upper right", ncols=len(ROLES), frameon=False)
+    return figure
+
+
+def draw_mels(mels: NDArray[Any], lengths: Sequence[int], captions: Sequence[str]) -> Figure:
+    """``[B, n_mels, W]``: each item under its caption, with what collating added hatched."""
+    figure, panels = _stacked(len(mels), 1.7)
+    limits: dict[str, Any] = {"vmin": np.nanmin(mels), "vmax": np.nanmax(mels)}
+    for panel, mel, length, caption in zip(panels, mels, lengths, captions, strict=True):
+        panel.imshow(mel, "magma", aspect="auto", origin="lower", **limits)
+        if length < mel.shape[1]:
+            panel.axvspan(length - 0.5, mel.shape[1] - 0.5, fill=False, hatch="//", color="white")
+        _title(panel, f"{length} frames: {caption}" if caption else f"{length} frames")
+        panel.set_ylabel("band")
+    panels[-1].set_xlabel("frame (hatched: added by the collate)")
+    return figure
+
+
+def draw_epoch(plan: Plan, summary: SamplerSummary) -> Figure:
+    """The items' lengths, and each batch's shape beside the budget."""
+    figure = _Figure((_INCHES_WIDE, 3.6), layout="constrained")
+    lengths, shapes = figure.subplots(1, 2, sharex=True, squeeze=False)[0]
+    lengths.hist(plan.pool.lengths, 50, color=ROLES["kept"])
+    lengths.set(xlabel="length", ylabel="items")
+    _title(lengths, f"{len(plan.pool.lengths):,} items")
+    shapes.scatter(plan.longest, plan.sizes, 12, ROLES["masked"], label="a batch")
+    if budget := plan.settings.max_tokens:
+        widths = np.linspace(plan.longest.min(), plan.longest.max(), 200)
+        shapes.plot(widths, budget / widths, "k--", linewidth=1, label=f"{budget:,.10g} tokens")
+    shapes.set(xlabel="longest item", ylabel="items in the batch")
+    shapes.set_ylim(0, 1.1 * plan.sizes.max())
+    shapes.legend(frameon=False)
+    _title(shapes, f"{summary.batches:,} batches, {summary.padding:.1%} padding")
+    return figure
+
+
+def _stacked(count: int, inches_each: float) -> tuple[Figure, list[Axes]]:
+    figure = _Figure((_INCHES_WIDE, 0.7 + count * inches_each), layout="constrained")
+    return figure, list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
+
+
+def _title(panel: Axes, text: str) -> None:
+    # matplotlib repeats a character that its font lacks in a warning, so controls must go first.
+    line = printable(textwrap.fill(text, 120, max_lines=1, placeholder=" ..."))
+    panel.set_title(line, loc="left", fontsize=9, parse_math=False, usetex=False)
+
+
+def _roles(sequence: NDArray[Any], config: CodecConfig, has_spans: bool) -> NDArray[np.int64]:
+    """Each token's place in ``ROLES``."""
+    layout = layout_of(config)
+    is_code = (sequence >= layout.first_code) & (sequence < layout.first_code + layout.n_codes)
+    is_target = np.pad(loss_mask(sequence, config), ((0, 0), (1, 0))) & has_spans
+    conditions = {
+        "masked": is_code & is_target,
+        "kept": is_code,
+        "fill": sequence == layout.fill,
+        "padding": sequence == layout.pad,
+    }
+    numbers = [list(ROLES).index(role) for role in conditions]
+    return np.select(list(conditions.values()), numbers, list(ROLES).index("special"))
+
+
+def _token_names(config: CodecConfig) -> dict[int, str]:
+    masks = {config.mts + number: f"M{number}" for number in range(config.max_n_spans)}
+    blanks = dict.fromkeys((config.empty_token, config.audio_pad_token), "")
+    return {config.sos: "sos", config.eos: "eos", config.eog: "eog", **masks, **blanks}

@@ -1,0 +1,1 @@
+"""Pack InstructPix2Pix image pairs into TSV shards, and read them back."""

@@ -1,0 +1,1 @@
+"""Delimited text, JSON and Parquet, read as Arrow tables."""

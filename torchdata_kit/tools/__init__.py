@@ -1,1 +1,0 @@
-"""Jobs around the datasets: merges, image pairs, checking and plotting."""
