@@ -22,6 +22,7 @@ from torchdata_kit.batching.columns import (
     item_value,
     without_null_numbers,
 )
+from torchdata_kit.batching.fingerprints import Fingerprints, digest
 from torchdata_kit.batching.keys import Keys, epoch_keys, generator
 from torchdata_kit.batching.neighbours import ByLength
 from torchdata_kit.batching.selection import Selection, chosen_items
@@ -271,3 +272,10 @@ def read_only(values: NDArray[Any]) -> NDArray[Any]:
     view = values.view()
     view.flags.writeable = False
     return view
+
+
+def fingerprints_of(dataset: BatchedDataset) -> Fingerprints:
+    """What a loader's state remembers of its dataset."""
+    sources = [source.name for source in dataset._selection.sources]
+    settings = [dataset._seed, getattr(dataset, "config", None)]
+    return Fingerprints(*map(digest, (dataset.ids, sources, sorted(sources), settings)))
