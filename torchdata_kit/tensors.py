@@ -12,6 +12,13 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     import torch
 
+Ints = NDArray[np.int64]
+
+_INTEGERS = [
+    (np.dtype(name), int(np.iinfo(name).min), int(np.iinfo(name).max))
+    for name in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64")
+]
+
 
 def is_tensor(x: object) -> TypeGuard["torch.Tensor"]:
     """Whether ``x`` is a torch tensor. None can exist before someone has imported torch."""
@@ -64,6 +71,20 @@ def take_columns(x: Any, columns: NDArray[np.int64]) -> Any:
     # gather lacks some dtypes, such as uint16, but only has to move their bits.
     bits = getattr(sys.modules["torch"], f"int{8 * x.element_size()}")
     return x.view(bits).gather(-1, index).view(x.dtype)
+
+
+def narrowest_integer(low: int, high: int) -> np.dtype[Any]:
+    """The smallest dtype that holds ``low..high``."""
+    for dtype, least, most in _INTEGERS:
+        if least <= low and high <= most:
+            return dtype
+    raise OverflowError(f"{low}..{high} does not fit in 64 bits")
+
+
+def compact(counts: Any) -> NDArray[Any]:
+    """Counts in as few bytes as hold them. Widen them before doing arithmetic."""
+    values = np.asarray(counts)
+    return values.astype(narrowest_integer(0, int(values.max(initial=0))))
 
 
 @lru_cache(maxsize=1024, typed=True)

@@ -11,13 +11,14 @@ from tests.codec import oracle
 from tests.codec.data import configs
 from torchdata_kit import CodecConfig
 from torchdata_kit.batching.keys import item_keys, uniforms
-from torchdata_kit.codec.config import span_rule_of
+from torchdata_kit.codec.masking import Masker
+from torchdata_kit.codec.span_kernels import most_spans
 
 
 def draw(config, frames, seed=0):
-    rule, frames = span_rule_of(config), np.array(frames)
-    spans = rule.draw(frames, uniforms(item_keys(seed, np.arange(len(frames))), rule.draws))
-    return [spans.of_item(item) for item in range(len(frames))]
+    masker, keys = Masker.of(config), item_keys(seed, np.arange(len(frames)))
+    spans, counts = masker.draw(np.array(frames), uniforms(keys, 0, masker.rule.draws))
+    return [list(map(tuple, own[:n].tolist())) for own, n in zip(spans, counts, strict=True)]
 
 
 def features(draws):
@@ -40,7 +41,7 @@ def assert_alike(ours, theirs):
 @given(configs(), st.integers(0, 99))
 def test_spans_keep_every_promise_on_clips_of_any_length(config, seed):
     lengths = [*range(40), 50, 77, 200, 1000] * 3
-    most = span_rule_of(config).most_spans(np.array(lengths))
+    most = most_spans(Masker.of(config).rule, np.array(lengths))
     for frames, spans, limit in zip(lengths, draw(config, lengths, seed), most, strict=True):
         assert len(spans) <= limit <= config.max_n_spans
         assert bool(spans) == bool(limit)
@@ -55,7 +56,7 @@ def test_spans_keep_every_promise_on_clips_of_any_length(config, seed):
 def test_the_most_spans_that_a_clip_is_said_to_get_does_occur():
     config = CodecConfig(max_n_spans=3, min_gap=2, mask_len_min=2)
     for frames in range(1, 16):
-        most = span_rule_of(config).most_spans(np.array([frames]))[0]
+        most = most_spans(Masker.of(config).rule, np.array([frames]))[0]
         assert max(map(len, draw(config, [frames] * 3000))) == most
 
 

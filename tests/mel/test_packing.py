@@ -53,7 +53,7 @@ def test_a_clip_is_stored_once_however_many_rows_name_it(manifest, tmp_path):
 
 
 def test_a_manifest_of_many_batches_of_clips_keeps_its_order(manifest, stored, monkeypatch):
-    monkeypatch.setattr("torchdata_kit.corpora.paths._CLIPS_AT_A_TIME", 5)
+    monkeypatch.setattr("torchdata_kit.corpora.listing._CLIPS_AT_A_TIME", 5)
     dataset = MelSpecDataset(stored(manifest))
     assert items_of(dataset) == expected_items(range(30))
     assert dataset.lengths.tolist() == [make_mel(row % 12).shape[1] for row in range(30)]

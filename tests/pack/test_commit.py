@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.pack.packs import clips, files_in, held_by, plain, put, write_pack
 from torchdata_kit import DataError, PackWriter
-from torchdata_kit.pack import destination, index, shards
+from torchdata_kit.pack import destination, opening, shards
 
 OLD, A, B = (clips(seed, 2) for seed in range(3))
 CHANGES = [(shards, "write"), *[(destination, name) for name in ("write", "create", "remove")]]
@@ -211,5 +211,5 @@ def test_a_pack_that_is_replaced_while_it_opens_is_the_new_one(tmp_path):
         if replacements:
             write_pack(tmp_path, replacements.pop(), overwrite=True)
 
-    with before_each([(index, "read_index_file")], replace):
+    with before_each([(opening, "read_index_file")], replace):
         assert held_by(tmp_path) == plain(A)

@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from torchdata_kit.batching.columns import collate_columns
 from torchdata_kit.errors import DataError
-from torchdata_kit.pack.shards import narrowest_integer
+from torchdata_kit.tensors import narrowest_integer
 
 Item = dict[str, Any]
 
@@ -71,9 +71,9 @@ class BatchCollate(ABC):
             listed = list(items)
             if not listed:
                 raise DataError("A batch needs at least one item.")
-            batch = self._join(listed)
-            batch.update(collate_columns(listed, self._other_keys(listed)))
-        return batch if get_worker_info() is None else _Parcel(batch)
+            batch, others = self._join(listed), self._other_keys(listed)
+            batch.update(collate_columns({key: [item[key] for item in listed] for key in others}))
+        return batch if get_worker_info() is None else WorkerBatch(batch)
 
     @property
     @abstractmethod
@@ -94,7 +94,7 @@ class BatchCollate(ABC):
         return [key for key in items[0] if key not in self._keys]
 
 
-class _Parcel(dict[str, Any]):
+class WorkerBatch(dict[str, Any]):
     """A batch that leaves its worker as narrow NumPy arrays, and arrives as a dict of tensors.
 
     A tensor crosses the worker queue through shared memory, which costs about 1 ms to set up.

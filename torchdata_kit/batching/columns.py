@@ -11,11 +11,10 @@ import torch
 from torchdata_kit.batching.collate import DictCollate, PadCollate
 
 
-def collate_columns(items: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+def collate_columns(columns: Mapping[str, list[Any]]) -> dict[str, Any]:
     """Numbers become a tensor, arrays are padded and gain ``<name>_lens``, the rest is a list."""
     batch: dict[str, Any] = {}
-    for name in names:
-        values = [item[name] for item in items]
+    for name, values in columns.items():
         if all(issubclass(kind, (Real, np.bool_)) for kind in set(map(type, values))):
             batch[name] = torch.from_numpy(np.array(values))
         elif all(isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim for value in values):

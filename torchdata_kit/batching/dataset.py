@@ -1,12 +1,11 @@
-"""The base of both datasets: from indices to records, and from records to one built batch."""
+"""The base of every dataset: its public members, and the way from indices to a built batch."""
 
 import copy
-import logging
 import operator
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,29 +14,28 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
+from torchdata_kit.batching.bad_items import ErrorPolicy, StandIns
 from torchdata_kit.batching.batch import BatchCollate, BuiltBatch, Item
-from torchdata_kit.batching.columns import (
-    Strings,
-    collate_columns,
-    item_value,
-    without_null_numbers,
-)
-from torchdata_kit.batching.fingerprints import Fingerprints, digest
-from torchdata_kit.batching.keys import Keys, epoch_keys, generator
-from torchdata_kit.batching.neighbours import ByLength
+from torchdata_kit.batching.columns import Strings, collate_columns, item_value
+from torchdata_kit.batching.fingerprints import Fingerprints, digest, text_digest
+from torchdata_kit.batching.keys import Keys, epoch_keys
+from torchdata_kit.batching.ragged_batch import RaggedBatch
+from torchdata_kit.batching.reading import BatchReader
 from torchdata_kit.batching.selection import Selection, chosen_items
-from torchdata_kit.batching.source import Reading, Record, Rows, Source
-from torchdata_kit.batching.transforms import LongerItemError, Transform, check_function
-from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, with_advice
+from torchdata_kit.batching.source import Source
+from torchdata_kit.batching.transforms import RecordFunctions
+from torchdata_kit.errors import ConfigError, DataError, require_int
 from torchdata_kit.pack.format import split_name
-from torchdata_kit.tables.cells import values_at
+from torchdata_kit.tensors import Ints
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Self = TypeVar("Self", bound="BatchedDataset")
 
-_logger = logging.getLogger("torchdata_kit")
+Built = tuple[dict[str, Any], Callable[[], list[Item]]]
+"""The batch that ``collate`` would give, and a function that makes its items."""
+
 _MAX_FAILURES = 100
 _EVALUATION = re.compile("valid|val(?![a-z])|test|dev|eval", re.IGNORECASE)
 
@@ -46,31 +44,21 @@ class BatchedDataset(Dataset[Item], ABC):
     """A map-style dataset that builds whole batches.
 
     A subclass calls ``__init__`` with the shared settings, opens its sources, hands them to
-    ``_use``, and sets ``collate``. Its ``cached_property`` values are dropped by ``select``.
+    ``_use``, and sets ``collate``. It implements the four abstract methods. Its
+    ``cached_property`` values are dropped by ``select`` and by pickling.
     """
 
     collate: BatchCollate
 
-    def __init__(
-        self,
-        split: str | None,
-        columns: Sequence[str],
-        transform: Transform | None,
-        seed: int,
-        on_error: str,
-    ) -> None:
+    def __init__(self, split: str | None, columns: Sequence[str], seed: int, on_error: str) -> None:
         if split is not None and not isinstance(split, str):
             raise ConfigError(f'split must be a name such as "train", but is {split!r}.')
-        check_function("transform", transform, "record")
         self._split = split and split_name(split)
         self._is_training = not _EVALUATION.match(self._split or "")
         names = [columns] if isinstance(columns, str) else () if columns is None else columns
         self._columns = list(dict.fromkeys(names))
-        self._transform = transform
-        self._needs_all_columns = transform is not None
         self._seed = require_int("seed", seed)
-        self._skips = require_choice("on_error", on_error, ("raise", "skip")) == "skip"
-        self._logged: set[str] = set()
+        self._errors = ErrorPolicy(on_error)
 
     def __init_subclass__(cls) -> None:
         # DataLoader prefers __getitems__, and would silently bypass a user's own __getitem__.
@@ -78,17 +66,17 @@ class BatchedDataset(Dataset[Item], ABC):
             cls.__getitems__ = None  # type: ignore[assignment]
 
     @cached_property
-    def lengths(self) -> NDArray[np.int64]:
-        """The most columns that each item can need in a batch."""
+    def lengths(self) -> Ints:
+        """The most time steps that each item can need in a batch."""
         return read_only(self._widths(self.frames))
 
     @cached_property
-    def frames(self) -> NDArray[np.int64]:
+    def frames(self) -> Ints:
         """Each item's stored number of frames."""
         return read_only(self._selection.gather(lambda source, rows: source.frames(rows)))
 
     @property
-    def groups(self) -> NDArray[np.int64]:
+    def groups(self) -> Ints:
         """Each item's position in the list of sources."""
         return read_only(self._selection.groups)
 
@@ -102,7 +90,7 @@ class BatchedDataset(Dataset[Item], ABC):
         """One row per item, with all its columns."""
         return self._selection.table().to_pandas()
 
-    def ordered_indices(self) -> NDArray[np.int64]:
+    def ordered_indices(self) -> Ints:
         """Indices, shortest item first."""
         return np.argsort(self.frames, kind="stable")
 
@@ -128,7 +116,7 @@ class BatchedDataset(Dataset[Item], ABC):
         cached = [
             n for n in vars(self) if isinstance(getattr(type(self), n, None), cached_property)
         ]
-        return {**{k: v for k, v in vars(self).items() if k not in cached}, "_logged": set()}
+        return {name: value for name, value in vars(self).items() if name not in cached}
 
     def __repr__(self) -> str:
         sources = self._selection.sources
@@ -142,34 +130,35 @@ class BatchedDataset(Dataset[Item], ABC):
         return f"{type(self).__name__}({names}{split}: {', '.join(facts)}; removed: {filters})"
 
     @abstractmethod
-    def _widths(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The most columns that items of these frame counts can need."""
+    def _widths(self, frames: Ints) -> Ints:
+        """The most time steps that items of these frame counts can need."""
 
     @abstractmethod
     def _seconds(self) -> float | None:
         """How long all items last together, if that is known."""
 
     @abstractmethod
-    def _editable(self, record: Record) -> Record:
-        """Writable copies of a record's main arrays, in the dtypes that users are promised."""
+    def _random_settings(self) -> object:
+        """The settings, other than the seed, that decide what is drawn for an item."""
 
     @abstractmethod
-    def _accept(self, record: Record, stored: Record) -> Record:
-        """Check and normalise what a transform made of ``stored``, or raise a ``DataError``."""
+    def _build(self, batch: RaggedBatch, keys: Keys) -> Built:
+        """Crop, mask and pad a batch of at least one good item. ``keys`` has one for each."""
 
-    @abstractmethod
-    def _build(
-        self, records: list[Record], keys: Keys
-    ) -> tuple[dict[str, Any], Callable[[], list[Item]]]:
-        """The batch that ``collate`` would give, and a function that makes its items."""
-
-    def _use(self, sources: Sequence[Source]) -> None:
-        """Take the filtered sources."""
+    def _use(
+        self,
+        sources: Sequence[Source],
+        functions: RecordFunctions | None,
+        texts: Sequence[str] = (),
+    ) -> None:
+        """Take the filtered sources, the user's functions and the columns that ``_build`` needs."""
         for source in sources:
-            source.table = without_null_numbers(source.table)
-            known = [*source.table.column_names, *source.arrays]
-            if missing := [name for name in self._columns if name not in known]:
-                raise ConfigError(f"{source.name} has no column {missing[0]!r}, only {known}.")
+            if missing := [name for name in self._columns if name not in source.column_names]:
+                raise ConfigError(
+                    f"{source.name} has no column {missing[0]!r}, only {source.column_names}."
+                )
+        columns = tuple(dict.fromkeys([*texts, *self._columns]))
+        self._reader = BatchReader(columns, functions, self._errors)
         self._selection = Selection.of(sources, self._seed)
         pa.default_memory_pool().release_unused()
 
@@ -179,92 +168,43 @@ class BatchedDataset(Dataset[Item], ABC):
         items = np.fromiter(map(operator.index, indices), np.int64, len(indices))
         if not len(items):
             raise ConfigError("A batch needs at least one index.")
-        turns = epoch_keys(indices, self._is_training)
-        records, keys = self._load(items, turns)
-        if not records:
-            records, keys = self._stand_in(int(items[0]), turns[:1])
-        return self._assemble(records, keys)
+        epoch_key = epoch_keys(indices, self._is_training)
+        batch, keys = self._reader.read(self._selection, items, epoch_key)
+        if not len(keys):
+            batch, keys = self._stand_in(int(items[0]) % len(self), epoch_key[:1])
+        return self._assemble(batch, keys)
 
-    def _assemble(self, records: list[Record], keys: Keys) -> BuiltBatch:
-        tensors, make_items = self._build(records, keys)
-        names = [name for name in self._columns if name not in self.collate._keys]
-        if not names:
-            return BuiltBatch.of(tensors, self.collate, len(records), make_items)
+    def _assemble(self, batch: RaggedBatch, keys: Keys) -> BuiltBatch:
+        """Build the batch, and add the columns that the user asked for."""
+        tensors, make_items = self._build(batch, keys)
+        columns = {n: batch.columns[n] for n in self._columns if n not in self.collate._keys}
+        if columns:
+            tensors.update(collate_columns(columns))
 
-        def with_columns() -> list[Item]:
+        def items() -> list[Item]:
             return [
-                {**item, **{name: item_value(record[name]) for name in names}}
-                for item, record in zip(make_items(), records, strict=True)
+                item | {name: item_value(values[place]) for name, values in columns.items()}
+                for place, item in enumerate(make_items())
             ]
 
-        tensors.update(collate_columns(records, names))
-        return BuiltBatch.of(tensors, self.collate, len(records), with_columns)
+        return BuiltBatch.of(tensors, self.collate, len(keys), items)
 
-    def _load(self, items: Rows, turns: Keys) -> tuple[list[Record], Keys]:
-        """The records of the items that can be used, and their keys."""
-        keys = self._selection.keys[items] ^ turns
-        readings = self._selection.read(items, self._read)
-        if self._transform is not None:
-            readings = list(map(self._transformed, items, readings, keys))
-        records = [reading for reading in readings if type(reading) is dict]
-        if len(records) == len(readings):
-            return records, keys
-        for item, reading in zip(items, readings, strict=True):
-            if isinstance(reading, DataError):
-                self._report(f"{self._selection.describe(item)}: {reading}")
-        return records, keys[[type(reading) is dict for reading in readings]]
-
-    def _read(self, source: Source, rows: Rows) -> Sequence[Reading]:
-        if not self._columns and not self._needs_all_columns:
-            return source.read(rows, ())
-        names = self._columns
-        if self._needs_all_columns:
-            names = [*source.table.column_names, *source.arrays]
-        readings = source.read(rows, [name for name in names if name in source.arrays])
-        for name in (name for name in names if name not in source.arrays):
-            for reading, value in zip(readings, values_at(source.table[name], rows), strict=True):
-                if type(reading) is dict:
-                    reading.setdefault(name, value)
-        return readings
-
-    def _transformed(self, item: int, stored: Reading, key: int) -> Reading:
-        if self._transform is None or not isinstance(stored, dict):
-            return stored
-        record = self._transform({**stored, **self._editable(stored)}, generator(key, "transform"))
-        if not isinstance(record, Mapping):
-            raise ConfigError(f"transform must return the record, but returned {record!r:.80}.")
-        try:
-            return {
-                **{name: stored[name] for name in self._columns},
-                **self._accept(dict(record), stored),
-            }
-        except LongerItemError as error:
-            raise DataError(f"{self._selection.describe(item)}: {error}") from None
-        except DataError as error:
-            return DataError(f"after the transform, {error}")
-
-    def _report(self, fault: str) -> None:
-        if not self._skips:
-            raise with_advice(fault)
-        if fault not in self._logged:
-            self._logged.add(fault)
-            _logger.warning("Skipped a bad item. %s", fault)
-
-    def _stand_in(self, item: int, turn: Keys) -> tuple[list[Record], Keys]:
-        """The nearest usable item by length: an empty batch would hang the other ranks."""
-        for candidate in self._by_length.nearest(item % len(self), _MAX_FAILURES - 1):
-            records, keys = self._load(np.array([candidate]), turn)
-            if records:
-                return records, keys
+    def _stand_in(self, item: int, epoch_key: Keys) -> tuple[RaggedBatch, Keys]:
+        """A usable item in place of a bad one, since an empty batch would hang the other ranks."""
+        for candidate in self._stand_ins.candidates(item, _MAX_FAILURES - 1):
+            batch, keys = self._reader.read(self._selection, np.array([candidate]), epoch_key)
+            if len(keys):
+                return batch, keys
+        ((source, _, rows),) = self._selection.by_source(np.array([item]))
         raise DataError(
-            f"{self._selection.describe(item)} cannot be used, and neither can the items nearest "
-            f"to it in length: {min(len(self), _MAX_FAILURES)} failures in a row. Check the "
-            "filters, and list the bad items with `torchdata-kit check`."
+            f"{source.describe(rows[0])} cannot be used, and neither can the items tried in its "
+            f"place: {min(len(self), _MAX_FAILURES)} failures in a row. Check the filters, and "
+            "list the bad items with `torchdata-kit check`."
         )
 
     @cached_property
-    def _by_length(self) -> ByLength:
-        return ByLength(self.lengths)
+    def _stand_ins(self) -> StandIns:
+        return StandIns(self.lengths)
 
 
 def read_only(values: NDArray[Any]) -> NDArray[Any]:
@@ -276,6 +216,8 @@ def read_only(values: NDArray[Any]) -> NDArray[Any]:
 
 def fingerprints_of(dataset: BatchedDataset) -> Fingerprints:
     """What a loader's state remembers of its dataset."""
-    sources = [source.name for source in dataset._selection.sources]
-    settings = [dataset._seed, getattr(dataset, "config", None)]
-    return Fingerprints(*map(digest, (dataset.ids, sources, sorted(sources), settings)))
+    selection = dataset._selection
+    sources = [source.digest for source in selection.sources]
+    ids = text_digest(selection.table(["id"])["id"])
+    settings = [dataset._seed, dataset._random_settings()]
+    return Fingerprints(ids, digest(sources), digest(sorted(sources)), digest(settings))

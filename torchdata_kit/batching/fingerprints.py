@@ -4,6 +4,9 @@ import hashlib
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
 
 class Fingerprints(NamedTuple):
     """Four digests of a dataset, each of 32 hexadecimal digits.
@@ -29,3 +32,13 @@ def digest(pieces: Iterable[object]) -> str:
     for piece in pieces:
         hasher.update(piece if isinstance(piece, memoryview) else f"{piece!r}\n".encode())
     return hasher.hexdigest()[:32]
+
+
+def text_digest(column: pa.ChunkedArray) -> str:
+    """A digest of a column of text, whatever its chunks are, without a Python object for a row."""
+    texts = column.cast(pa.large_string()).combine_chunks()
+    _, offsets, data = texts.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return digest(
+        [np.diff(edges).astype("<i8").data, memoryview(data or b"")[edges[0] : edges[-1]]]
+    )

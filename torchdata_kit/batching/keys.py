@@ -9,47 +9,68 @@ nothing else: not on workers, ranks or batch-mates, and not on a generator's sta
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+
+from torchdata_kit.batching.compiling import kernel
 
 Keys = NDArray[np.uint64]
 
-_STEP = np.array(0x9E3779B97F4A7C15, np.uint64)
-_ROUNDS = [
-    (np.array(shift, np.uint64), np.array(factor, np.uint64))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
-]
-_SPARE_BITS = np.array(64 - 53, np.uint64)
+_epoch_and_repeat = attrgetter("epoch", "repeat")
+_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def item_keys(seed: int, positions: NDArray[Any]) -> Keys:
     """The part of each item's key that never changes."""
-    return _mix(positions.astype(np.uint64) * _STEP + np.uint64(_hash("seed", seed)))
+    return _item_keys(np.uint64(_hash("seed", seed)), positions.astype(np.uint64))
 
 
 def epoch_keys(indices: Sequence[Any], follows_epoch: bool) -> Keys:
-    """The part of each key that its index brings. A plain ``int`` draws from torch's generator."""
+    """The part of each key that its index brings. A plain ``int`` draws from torch's generator.
+
+    If all the indices bring the same, as those from a sampler do, there is just one key.
+    """
     if not follows_epoch:
-        repeats = [index.repeat if hasattr(index, "epoch") else 0 for index in indices]
-        return np.array([_hash(0, repeat) for repeat in repeats], np.uint64)
-    try:
-        return np.array([_hash(index.epoch, index.repeat) for index in indices], np.uint64)
-    except AttributeError:
-        import torch
+        tags = [(0, index.repeat if hasattr(index, "epoch") else 0) for index in indices]
+    else:
+        try:
+            tags = list(map(_epoch_and_repeat, indices))
+        except AttributeError:
+            drawn = torch.empty(len(indices), dtype=torch.int64, device="cpu").random_().tolist()
+            pairs = zip(indices, drawn, strict=True)
+            keys = [_hash(i.epoch, i.repeat) if hasattr(i, "epoch") else key for i, key in pairs]
+            return np.array(keys, np.uint64)
+    distinct = tags[:1] if tags.count(tags[0]) == len(tags) else tags
+    return np.array([_hash(*tag) for tag in distinct], np.uint64)
 
-        drawn = torch.empty(len(indices), dtype=torch.int64, device="cpu").random_().tolist()
-        pairs = zip(indices, drawn, strict=True)
-        keys = [_hash(i.epoch, i.repeat) if hasattr(i, "epoch") else key for i, key in pairs]
-        return np.array(keys, np.uint64)
+
+@kernel
+def _scrambled(bits: np.uint64) -> np.uint64:
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    return (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
 
 
-def uniforms(keys: Keys, count: int) -> NDArray[np.float64]:
-    """``[count, len(keys)]`` numbers in ``[0, 1)``. A larger count only adds rows."""
-    bits = _mix(keys + _counters(count))
-    bits >>= _SPARE_BITS
-    return np.multiply(bits.view(np.int64), 2.0**-53, dtype=np.float64)
+@kernel
+def _item_keys(seed_hash: np.uint64, positions: Keys) -> Keys:
+    keys = np.empty(len(positions), np.uint64)
+    for item in range(len(keys)):
+        keys[item] = _scrambled(positions[item] * _STEP + seed_hash)
+    return keys
+
+
+@kernel
+def uniforms(keys: Keys, first: int, count: int) -> NDArray[np.float64]:
+    """``[len(keys), count]``: each item's random numbers from its ``first`` on, in ``[0, 1)``."""
+    numbers = np.empty((len(keys), count))
+    for item in range(len(keys)):
+        for draw in range(count):
+            bits = _scrambled(keys[item] + np.uint64(first + draw + 1) * _STEP)
+            numbers[item, draw] = (bits >> np.uint64(64 - 53)) * 2.0**-53
+    return numbers
 
 
 def generator(key: int, purpose: str) -> np.random.Generator:
@@ -61,16 +82,3 @@ def generator(key: int, purpose: str) -> np.random.Generator:
 def _hash(*parts: object) -> int:
     text = " ".join(map(str, parts))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
-
-
-@lru_cache
-def _counters(count: int) -> Keys:
-    return np.arange(1, count + 1, dtype=np.uint64)[:, None] * _STEP
-
-
-def _mix(bits: Keys) -> Keys:
-    """Scramble in place."""
-    for shift, factor in _ROUNDS:
-        bits ^= bits >> shift
-        bits *= factor
-    return bits

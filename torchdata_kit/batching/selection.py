@@ -9,10 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchdata_kit.batching.keys import Keys, item_keys
-from torchdata_kit.batching.source import Reading, Rows, Source
+from torchdata_kit.batching.source import Source
 from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.pack.rows import join_tables
-from torchdata_kit.tensors import to_numpy
+from torchdata_kit.tables.columns import concatenate
+from torchdata_kit.tensors import Ints, to_numpy
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class Selection:
     """Item ``i`` is row ``rows[i]`` of ``sources[groups[i]]``."""
 
     sources: tuple[Source, ...]
-    groups: NDArray[np.int64]
-    rows: Rows
+    groups: Ints
+    rows: Ints
     keys: Keys
 
     @staticmethod
@@ -40,12 +40,12 @@ class Selection:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, items: Rows) -> "Selection":
+    def take(self, items: Ints) -> "Selection":
         return Selection(self.sources, self.groups[items], self.rows[items], self.keys[items])
 
-    def gather(self, measure: Callable[[Any, Rows], NDArray[Any]]) -> NDArray[Any]:
+    def gather(self, measure: Callable[[Any, Ints], NDArray[Any]]) -> NDArray[Any]:
         """One number per item, from ``measure(source, rows)``. Integers come as int64."""
-        parts = [(places, measure(source, rows)) for source, places, rows in self._by_source()]
+        parts = [(places, measure(source, rows)) for source, places, rows in self.by_source()]
         values = np.empty(len(self), np.result_type(np.int64, *(part for _, part in parts)))
         for places, part in parts:
             values[places] = part
@@ -54,49 +54,21 @@ class Selection:
     def table(self, columns: Sequence[str] | None = None) -> pa.Table:
         """One row per item."""
         tables, order = [], []
-        for source, places, rows in self._by_source():
+        for source, places, rows in self.by_source():
             tables.append((source.table.select(columns) if columns else source.table).take(rows))
             order.append(places)
-        joined = join_tables(_with_one_type_each(tables))
+        joined = concatenate(tables)
         return joined if len(tables) == 1 else joined.take(np.argsort(np.concatenate(order)))
 
-    def read(
-        self, items: Rows, reader: Callable[[Source, Rows], Sequence[Reading]]
-    ) -> list[Reading]:
-        """``reader(source, rows)`` for these items, in their order."""
-        if len(self.sources) == 1:
-            return list(reader(self.sources[0], self.rows[items]))
-        readings: list[Reading] = [None] * len(items)
-        for source, places, rows in self.take(items)._by_source():
-            for place, reading in zip(places.tolist(), reader(source, rows), strict=True):
-                readings[place] = reading
-        return readings
-
-    def describe(self, item: int) -> str:
-        """An item's source and id, for a message."""
-        source = self.sources[self.groups[item]]
-        return f"{source.name}, item {source.table['id'][int(self.rows[item])].as_py()!r}"
-
-    def _by_source(self) -> Iterator[tuple[Source, Rows, Rows]]:
-        """Each source that has items, with their places here and their rows there."""
-        for group in np.flatnonzero(np.bincount(self.groups)).tolist():
-            places = np.flatnonzero(self.groups == group)
-            yield self.sources[group], places, self.rows[places]
+    def by_source(self, items: Ints | slice = slice(None)) -> Iterator[tuple[Source, Ints, Ints]]:
+        """Each source that has any of these items, with their places among them and their rows."""
+        groups, rows = self.groups[items], self.rows[items]
+        for group in np.bincount(groups).nonzero()[0].tolist():
+            (places,) = (groups == group).nonzero()
+            yield self.sources[group], places, rows[places]
 
 
-def _with_one_type_each(tables: list[pa.Table]) -> list[pa.Table]:
-    """A column that is text in one source and numbers in another, as speakers are, becomes text."""
-    is_text = (pa.string(), pa.large_string())
-    texts = {field.name for table in tables for field in table.schema if field.type in is_text}
-
-    def fitted(field: pa.Field) -> pa.Field:
-        becomes_text = field.name in texts and pa.types.is_primitive(field.type)
-        return field.with_type(pa.string()) if becomes_text else field
-
-    return [table.cast(pa.schema(map(fitted, table.schema))) for table in tables]
-
-
-def chosen_items(mask_or_indices: Any, size: int) -> Rows:
+def chosen_items(mask_or_indices: Any, size: int) -> Ints:
     """The argument of ``select`` as indices."""
     if str(getattr(mask_or_indices, "dtype", "")) in ("boolean", "bool[pyarrow]"):
         mask_or_indices = mask_or_indices.fillna(False).astype(bool)  # As pandas reads a gap.

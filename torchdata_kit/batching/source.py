@@ -1,44 +1,63 @@
-"""Where a dataset's items come from."""
+"""Where a dataset's items come from: one split of a pack, or of a corpus of loose files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.pack.arrays import ArrayReader, compact
-from torchdata_kit.pack.format import POSITION
-from torchdata_kit.pack.index import item_columns
+from torchdata_kit.batching.columns import without_null_numbers
+from torchdata_kit.batching.ragged_batch import RaggedBatch, Record, Records
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.ragged import Order
 from torchdata_kit.pack.rows import rows_of_split
+from torchdata_kit.pack.shards import Arrays
+from torchdata_kit.pack.store import ShardStore
+from torchdata_kit.tables.cells import values_at
+from torchdata_kit.tensors import Ints, compact
 
-Rows = NDArray[np.int64]
-Record = dict[str, Any]
-Reading = Record | DataError | None
-"""A row's arrays; or what is wrong with it; or ``None`` if it turns out to be filtered away."""
+Report = Callable[[int, str], None]
+"""Hears of a bad item's row and the cause. It raises, unless bad items are skipped."""
 
 
 class Source(ABC):
     """One split of one pack, corpus or manifest.
 
+    A new kind of source subclasses ``PackSource`` or ``FileSource``. Both leave a bad item out of
+    what they read, once they have reported it. An outage is raised.
+
     Attributes:
-        table: a row per item of the split: ``id``, and whatever other columns it has.
+        main_arrays: the arrays that a kernel takes, each with the order that it expects.
+        table: a row for each item of the split: ``id``, and whatever other columns it has.
         positions: each row's place in the split as it was first written. It keys the randomness.
         rows: the rows that pass the filters.
         removed: how many rows each filter removed.
-        arrays: the further arrays that ``columns=`` can name.
+        further_arrays: the other arrays, which ``columns=`` can name.
+        digest: tells this source from others, even from one with the same ids.
     """
 
+    main_arrays: ClassVar[Mapping[str, Order]]
+
     def __init__(self, name: str, table: pa.Table, positions: NDArray[Any] | None = None) -> None:
-        self.name = name
-        self.table = table.combine_chunks()
+        self.name = self.digest = name
+        self.table = without_null_numbers(table.combine_chunks())
         self.positions = compact(np.arange(len(table)) if positions is None else positions)
         self.rows = compact(np.arange(len(table)))
         self.removed: dict[str, int] = {}
-        self.arrays: tuple[str, ...] = ()
+        self.further_arrays: tuple[str, ...] = ()
+
+    @property
+    def column_names(self) -> list[str]:
+        """All that ``columns=`` can name."""
+        return [*self.table.column_names, *self.further_arrays]
+
+    def describe(self, row: int) -> str:
+        """The source and the id of a row, for a message."""
+        return f"{self.name}, item {self.table['id'][int(row)].as_py()!r}"
 
     def remove(self, reason: str, unwanted: NDArray[np.bool_]) -> None:
         """Apply a filter, given as one flag for each row of the table."""
@@ -48,85 +67,109 @@ class Source(ABC):
             self.rows = self.rows[~is_removed]
 
     @abstractmethod
-    def frames(self, rows: Rows) -> NDArray[Any]:
+    def frames(self, rows: Ints) -> NDArray[Any]:
         """How many frames each of these rows has, at most."""
 
     @abstractmethod
-    def read(self, rows: Rows, arrays: Sequence[str]) -> Sequence[Reading]:
-        """A fresh dict for each row, with its main arrays and these further ones.
+    def read(self, rows: Ints, columns: Sequence[str], report: Report) -> RaggedBatch:
+        """The main arrays of these rows, and these columns."""
 
-        The arrays may be read-only views in a narrow dtype. An outage is raised, not returned.
-        """
+    @abstractmethod
+    def records(self, rows: Ints, columns: Sequence[str], report: Report) -> Records:
+        """The same as a dict for each row, which is what a user's function needs."""
+
+
+class FileSource(Source):
+    """Rows whose clips are files of their own. A subclass implements ``_load``."""
+
+    def read(self, rows: Ints, columns: Sequence[str], report: Report) -> RaggedBatch:
+        return RaggedBatch.of(self.records(rows, columns, report), self.main_arrays, columns)
+
+    def records(self, rows: Ints, columns: Sequence[str], report: Report) -> Records:
+        values = {name: values_at(self.table[name], rows) for name in columns}
+        records = {}
+        for place, arrays in enumerate(self._load(rows)):
+            if isinstance(arrays, DataError):
+                report(rows[place], str(arrays))
+            elif arrays:
+                records[place] = {name: values[name][place] for name in columns} | arrays
+        return records
+
+    @abstractmethod
+    def _load(self, rows: Ints) -> Sequence[Arrays | DataError]:
+        """Each row's arrays, or what is wrong with it. A row that a filter removes has none."""
 
 
 class PackSource(Source):
-    """Rows of a pack's index. Every record has the ``main`` arrays; the first counts frames.
+    """Rows of a pack. A subclass implements ``_check``, and sets ``needs_scan``.
 
-    The index has each item's shapes and extremes. A subclass marks the rows that these make
-    doubtful, and only those are ever scanned.
+    The index has each item's shapes and extremes, so it shows which rows can be bad at all.
+    ``needs_scan`` has a flag for each row, and only flagged rows go through ``_check``.
     """
 
-    def __init__(
-        self, name: str, index: pa.Table, reader: ArrayReader, main: Sequence[str]
-    ) -> None:
-        super().__init__(name, item_columns(reader.header, index), index[POSITION].to_numpy())
-        self.reader = reader
-        self.main = list(main)
-        self.arrays = tuple(field for field in reader.header.fields if field not in main)
-        self._is_doubtful: NDArray[np.bool_] | None = None
+    needs_scan: NDArray[np.bool_]
 
-    def frames(self, rows: Rows) -> NDArray[Any]:
-        return self.reader.shapes(self.main[0])[:, -1][rows]
+    def __init__(self, name: str, table: pa.Table, index: PackIndex, store: ShardStore) -> None:
+        super().__init__(name, table, index.positions)
+        self.digest = index.header.index.digest
+        self._store, self._fields = store, index.header.fields
+        self._places = {name: index.places(name) for name in self._fields}
+        self._stored_main = [name for name in self.main_arrays if name in self._fields]
+        self.further_arrays = tuple(name for name in self._fields if name not in self.main_arrays)
 
-    def read(self, rows: Rows, arrays: Sequence[str]) -> list[Reading]:
-        first, *others = names = [*self.main, *arrays]
-        columns = self.reader.read(rows, names)
-        records: list[Any] = [{first: array} for array in columns[0]]
-        for name, column in zip(others, columns[1:], strict=True):
-            if name in arrays:
-                column = [array.astype(self.reader.header.fields[name].dtype) for array in column]
-            for record, array in zip(records, column, strict=True):
-                record[name] = array
-        if self._is_doubtful is not None:
-            for number in np.flatnonzero(self._is_doubtful[rows]):
-                try:
-                    self._check(records[number])
-                except DataError as error:
-                    records[number] = error
-        return records
+    def frames(self, rows: Ints) -> NDArray[Any]:
+        return np.asarray(self._places[self._stored_main[0]][rows, -1])
+
+    def read(self, rows: Ints, columns: Sequence[str], report: Report) -> RaggedBatch:
+        batch = self._read_unchecked(rows, columns)
+        if not self._may_have_bad_items(rows, batch):
+            return batch
+        good = []
+        for place, record in batch.records().items():
+            try:
+                self._check(record)
+                good.append(place)
+            except DataError as error:
+                report(rows[place], str(error))
+        return batch.take(np.array(good, np.int64))
+
+    def records(self, rows: Ints, columns: Sequence[str], report: Report) -> Records:
+        return self.read(rows, columns, report).records()
 
     def faults(self) -> dict[int, str]:
-        """What is wrong with each bad row, filtered or not."""
-        rows = np.flatnonzero([] if self._is_doubtful is None else self._is_doubtful)
-        readings = ((row, self.read(np.array([row]), ())[0]) for row in rows.tolist())
-        return {row: str(reading) for row, reading in readings if isinstance(reading, DataError)}
+        """What is wrong with each bad row, whether or not a filter removes it."""
+        faults: dict[int, str] = {}
+        for row in np.flatnonzero(self.needs_scan):
+            self.read(np.array([row]), (), lambda row, cause: faults.update({int(row): cause}))
+        return faults
 
-    def _doubt(self, is_doubtful: NDArray[np.bool_]) -> None:
-        self._is_doubtful = is_doubtful if is_doubtful.any() else None
+    def _read_unchecked(self, rows: Ints, columns: Sequence[str]) -> RaggedBatch:
+        names = self._stored_main + [name for name in columns if name in self.further_arrays]
+        arrays = self._store.read({name: self._places[name].take(rows, 0) for name in names})
+        values = {
+            name: [view.astype(self._fields[name].dtype) for view in arrays.pop(name).views()]
+            if name in self.further_arrays
+            else values_at(self.table[name], rows)
+            for name in columns
+        }
+        return RaggedBatch(np.arange(len(rows)), arrays, values)
+
+    def _may_have_bad_items(self, rows: Ints, batch: RaggedBatch) -> bool:
+        return bool(self.needs_scan[rows].any())
 
     @abstractmethod
     def _check(self, record: Record) -> None:
-        """Raise a ``DataError`` if a doubtful row's arrays are bad."""
+        """Raise a ``DataError`` if an item's arrays are bad."""
 
 
-def split_of(table: pa.Table, split: str, where: object) -> pa.Table:
+def rows_in_split(splits: pa.ChunkedArray, split: str, where: object) -> Ints:
     """The rows whose ``split`` column says so. None at all is a ``DataError``."""
-    rows = rows_of_split(table["split"], split)
-    if not len(rows):
-        raise no_such_split(where, split, pc.unique(table["split"].drop_null()).to_pylist())
-    return table if len(rows) == len(table) else table.take(rows)
+    if not len(rows := rows_of_split(splits, split)):
+        raise no_such_split(where, split, pc.unique(splits.drop_null()).to_pylist())
+    return rows
 
 
 def no_such_split(where: object, split: str, found: Sequence[str]) -> DataError:
     """The error for a split that a source does not have."""
     others = f"Its splits are: {', '.join(found)}." if found else "It has no splits."
     return DataError(f"{where} has no items in the split {split!r}. {others}")
-
-
-def as_sources(source: Any) -> list[Any]:
-    """The ``source`` argument as a list of sources. A list of records is one source."""
-    if not isinstance(source, (list, tuple)) or (source and isinstance(source[0], Mapping)):
-        return [source]
-    if not source:
-        raise ConfigError("source is an empty list. Give at least one source, or one record.")
-    return list(source)

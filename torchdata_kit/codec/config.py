@@ -1,18 +1,16 @@
-"""The settings of the codec dataset, and the parts of them that each stage sees."""
+"""The settings of the codec dataset."""
 
 import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, fields
-from functools import lru_cache, partial
+from functools import partial
 from itertools import dropwhile
 from typing import Any
 
-from torchdata_kit.codec.layout import Layout
 from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.patterns import normalise_delays
-from torchdata_kit.codec.spans import SpanRule
 from torchdata_kit.errors import ConfigError, require_choice, require_int, require_number
 
 _SPECIALS = ("empty_token", "eog", "audio_pad_token", "eos", "sos")
@@ -126,14 +124,16 @@ class CodecConfig(_Deriving):
     @property
     def vocab_size(self) -> int:
         """The embedding size that ``y`` needs."""
-        return layout_of(self).vocab_size
+        last_code = self.audio_vocab_size + self.n_special * self.special_first
+        last_mask = self.mts + self.max_n_spans * (self.layout != "raw")
+        return max(last_code, last_mask, *(getattr(self, name) + 1 for name in _SPECIALS))
 
     def _check_ranges(self) -> None:
         require_choice("layout", self.layout, ("ssr", "raw"))
         require_number("max_mask_portion", self.max_mask_portion, 0, 1)
         if not 0 < require_number("encodec_sr", self.encodec_sr) < math.inf:
             raise ConfigError(f"encodec_sr is frames a second, and cannot be {self.encodec_sr}.")
-        _poisson_rate(self.mask_sample_dist)
+        poisson_rate(self.mask_sample_dist)
         bounds = [("mask_len_min", "mask_len_max")]
         for low, high in (
             ("audio_min_length", "audio_max_length"),
@@ -173,38 +173,6 @@ class CodecConfig(_Deriving):
             raise ConfigError(f"cfg_enhanced reserves text_pad_token={self.text_pad_token}.")
 
 
-@lru_cache
-def layout_of(config: CodecConfig) -> Layout:
-    """The part of a config that places tokens."""
-    is_raw = config.layout == "raw"
-    return Layout(
-        delays=(0,) * config.n_codebooks if is_raw else tuple(config.delays),
-        fill=config.empty_token,
-        eog=config.eog,
-        pad=config.audio_pad_token,
-        eos=config.eos,
-        sos=config.sos,
-        first_mask=config.mts,
-        max_spans=0 if is_raw else config.max_n_spans,
-        first_code=config.n_special if config.special_first else 0,
-        n_codes=config.audio_vocab_size,
-        is_raw=is_raw,
-    )
-
-
-def span_rule_of(config: CodecConfig) -> SpanRule:
-    """The part of a config that draws spans."""
-    return SpanRule(
-        max_spans=layout_of(config).max_spans,
-        poisson_rate=_poisson_rate(config.mask_sample_dist),
-        min_length=config.mask_len_min,
-        max_length=config.mask_len_max,
-        max_portion=float(config.max_mask_portion),
-        min_gap=config.min_gap,
-        reaches_end=config.tts_enhanced,
-    )
-
-
 def limits_of(config: CodecConfig) -> Limits:
     """The part of a config that filters and refuses items."""
     # Rounded, since 50 * 1.1 is a little over 55 as a float, and the bounds are inclusive.
@@ -233,7 +201,8 @@ def checked_config(config: object) -> CodecConfig:
     return config
 
 
-def _poisson_rate(distribution: object) -> float | None:
+def poisson_rate(distribution: object) -> float | None:
+    """The rate that ``mask_sample_dist`` names, or ``None`` if the count is uniform."""
     if distribution == "uniform":
         return None
     if match := re.fullmatch(r"(?i)poisson(\d+\.?\d*|\.\d+)", str(distribution)):

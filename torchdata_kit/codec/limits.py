@@ -37,23 +37,22 @@ class Limits:
         """For each filter, whether it removes texts of these lengths."""
         return {"text too short": lengths < self.min_text, "text too long": lengths > self.max_text}
 
-    def checked_codes(self, codes: NDArray[Any], where: str = "") -> NDArray[Any]:
-        """The codebooks in use, or a ``DataError``. ``where`` starts its message."""
+    def checked_codes(self, codes: NDArray[Any]) -> NDArray[Any]:
+        """The codebooks in use, or a ``DataError``."""
         if len(codes) < self.n_codebooks:
             raise DataError(
-                f"{where}there are {len(codes)} rows of codes, but n_codebooks is "
-                f"{self.n_codebooks}."
+                f"there are {len(codes)} rows of codes, but n_codebooks is {self.n_codebooks}."
             )
         if not codes.shape[1]:
-            raise DataError(f"{where}there are no frames.")
+            raise DataError("there are no frames.")
         codes = codes[: self.n_codebooks]
-        check_range(codes, self.n_codes, f"{where}the code", "audio_vocab_size")
+        check_range(codes, self.n_codes, "the code", "audio_vocab_size")
         return codes
 
-    def check_text(self, text: NDArray[Any], where: str = "") -> None:
-        check_range(text, self.text_vocab_size, f"{where}the text id", "text_vocab_size")
+    def check_text(self, text: NDArray[Any]) -> None:
+        check_range(text, self.text_vocab_size, "the text id", "text_vocab_size")
         if self.reserves_last_text_id and (text == self.n_text_ids).any():
-            raise DataError(f"{where}the text id {self.n_text_ids} is reserved by cfg_enhanced.")
+            raise DataError(f"the text id {self.n_text_ids} is reserved by cfg_enhanced.")
 
     def check_vocab(self, vocab: Mapping[str, int], where: object) -> None:
         top = max(vocab.values(), default=-1)

@@ -1,29 +1,31 @@
 """Pack a text corpus, or records, of codec tokens."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from torchdata_kit.codec.limits import check_range
-from torchdata_kit.codec.records import RecordReader
+from torchdata_kit.codec.records import CodecRecords
 from torchdata_kit.codec.stored import BLANK_TEXT
+from torchdata_kit.corpora.identify import identify
+from torchdata_kit.corpora.listing import Converted, in_batches
+from torchdata_kit.corpora.records import RecordClip, RecordLoader
 from torchdata_kit.corpora.text_corpus import (
     TextCorpus,
     as_corpus,
     clip_files,
     corpus_root,
-    read_manifest,
+    list_corpus,
 )
-from torchdata_kit.corpora.token_files import ClipFiles, given_vocab
-from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
+from torchdata_kit.corpora.token_files import given_vocab
+from torchdata_kit.errors import ConfigError, require_int, require_number
 from torchdata_kit.pack.job import PackJob, check_apart
-from torchdata_kit.pack.reader import names_a_pack
 from torchdata_kit.pack.report import PackReport
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
@@ -59,108 +61,65 @@ def pack_codec(
     symbols = given_vocab(vocab, storage_options)
     folder = Location.of(dest, storage_options)
 
-    if names_a_pack(source, storage_options):
+    form, found = identify(source, storage_options)
+    if form == "pack":
         raise ConfigError("The source is already a pack. To copy or join packs, use merge_packs.")
-    if isinstance(source, (str, os.PathLike, TextCorpus)):
-        corpus = as_corpus(source, storage_options)
+    if form != "records":
+        corpus = as_corpus(found, storage_options)
         check_apart(corpus_root(corpus), folder)
         job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
         return _pack_corpus(job, corpus, symbols, facts)
     # Records are already here, and sending them to another process costs more than writing them.
     with ThreadPoolExecutor(1) as writer:
         job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor or writer)
-        return _pack_records(job, source, symbols, facts)
+        return _pack_records(job, found, symbols, facts)
 
 
 def _pack_corpus(
     job: PackJob, corpus: TextCorpus, vocab: dict[str, int] | None, facts: dict[str, Any]
 ) -> PackReport:
-    rows = pa.concat_tables([read_manifest(corpus, split) for split in corpus.splits])
-    files = clip_files(corpus, vocab)
-    # An id that the manifests list several times is stored once.
-    ids = pc.unique(rows["id"])
-    clips = pc.index_in(rows["id"], ids).to_numpy().astype(np.int64)
-    promised = np.zeros(len(ids), np.int64)
-    promised[clips] = rows["frames"].to_numpy()
+    listing, files = list_corpus(corpus, corpus.splits), clip_files(corpus, vocab)
+    firsts, clips = listing.distinct()  # An id that the manifests list twice is stored once.
+    promised = listing.rows["frames"].to_numpy()
 
-    loader = _CorpusLoader(files, facts.get("audio_vocab_size"))
-    first = [clip for clip in loader.load(ids[:8].to_pylist()) if isinstance(clip, dict)]
-    frame_bytes = 2 * max((len(clip["codes"]) for clip in first), default=4)
-    sized = ((id.as_py(), int(n) * frame_bytes) for id, n in zip(ids, promised, strict=True))
-    job.store(loader, sized, total=len(ids), reads=[files.codes_folder])
+    loader = Converted(files, partial(_in_range, facts.get("audio_vocab_size")))
+    sample = [clip for clip in loader.load(listing.clips.at(firsts[:8])) if isinstance(clip, dict)]
+    frame_bytes = 2 * max((len(clip["codes"]) for clip in sample), default=4)
+    ids = chain.from_iterable(in_batches(listing.clips, firsts))
+    sized = zip(ids, map(int, promised[firsts] * frame_bytes), strict=True)
+    job.store(loader, sized, total=len(firsts), reads=[files.codes_folder])
 
-    frames = job.column("codes.length")[clips]
-    stale = int((~np.isnan(frames) & (frames != rows["frames"].to_numpy())).sum())
-    rows = rows.drop_columns("frames")
-    if files.phonemes_folder and (is_blank := job.column("text.length")[clips] == 0).any():
+    frames, rows = job.shapes("codes", 2)[clips, 1], listing.rows.drop_columns("frames")
+    if files.phonemes_folder and (is_blank := job.shapes("text", 1)[clips, 0] == 0).any():
         rows = rows.append_column(BLANK_TEXT, pa.array(is_blank))
     report = job.finish("codec", {"vocab": files.vocab, **facts}, rows, clips)
-    return replace(report, stale_frame_counts=stale)
+    return replace(report, stale_frame_counts=int(((frames >= 0) & (frames != promised)).sum()))
 
 
 def _pack_records(
     job: PackJob, records: Iterable[Any], vocab: dict[str, int] | None, facts: dict[str, Any]
 ) -> PackReport:
-    reader = RecordReader(vocab, facts.get("audio_vocab_size"))
-    job.store(_RecordLoader(), _sized(job, reader.read(records)), total=_count(records))
+    reader = CodecRecords(vocab, facts.get("audio_vocab_size"))
+    total = len(records) if isinstance(records, Sized) else None
+    clips = _narrowed(reader.clips(records, job.report))
+    job.store(Converted(RecordLoader(), _widened), clips, total=total)
     return job.finish("codec", {"vocab": reader.vocab, **facts}, reader.rows())
 
 
-_Record = tuple[str, Arrays | DataError]
+def _in_range(n_codes: int | None, arrays: Arrays, name: str) -> Arrays:
+    if n_codes is not None:
+        check_range(arrays["codes"], n_codes, "the code", "audio_vocab_size")
+    return arrays
 
 
-def _sized(job: PackJob, records: Iterator[_Record]) -> Iterator[tuple[_Record, int]]:
-    for id, arrays in records:
-        if isinstance(arrays, DataError):
-            job.meet(arrays)
-            yield (id, arrays), 0
-            continue
-        # Narrowed now, so that the records of pending tasks take no more memory than their shards.
-        for name in ("codes", "text"):
-            if arrays[name].max(initial=0) < 2**15:
-                arrays[name] = arrays[name].astype(np.int16)
-        yield (id, arrays), sum(array.nbytes for array in arrays.values())
+def _narrowed(clips: Iterable[RecordClip]) -> Iterator[tuple[RecordClip, int]]:
+    """Each clip and its size, narrowed so that waiting tasks take no more memory than shards."""
+    for clip in clips:
+        for name in clip.arrays.keys() & {"codes", "text"}:
+            if clip.arrays[name].max(initial=0) < 2**15:
+                clip.arrays[name] = clip.arrays[name].astype(np.int16)
+        yield clip, sum(array.nbytes for array in clip.arrays.values())
 
 
-def _count(records: Iterable[Any]) -> int | None:
-    return len(records) if isinstance(records, Sized) else None
-
-
-@dataclass(frozen=True)
-class _CorpusLoader:
-    clips: ClipFiles
-    n_codes: int | None
-
-    def load(self, clips: Sequence[str]) -> list[Arrays | DataError]:
-        loaded: list[Arrays | DataError] = list(self.clips.load(clips))
-        for number, clip in enumerate(loaded):
-            if self.n_codes is not None and isinstance(clip, dict):
-                what = f"{self.name(clips[number])}: the code"
-                try:
-                    check_range(clip["codes"], self.n_codes, what, "audio_vocab_size")
-                except DataError as error:
-                    loaded[number] = error
-        return loaded
-
-    def files(self, clip: str) -> list[Location]:
-        return self.clips.files(clip)
-
-    def name(self, clip: str) -> str:
-        return str(self.clips.codes_file(clip))
-
-
-@dataclass(frozen=True)
-class _RecordLoader:
-    def load(self, clips: Sequence[_Record]) -> list[Arrays | DataError]:
-        return [
-            arrays
-            if isinstance(arrays, DataError)
-            else {**arrays, **{name: arrays[name].astype(np.int64) for name in ("codes", "text")}}
-            for _, arrays in clips
-        ]
-
-    def files(self, clip: _Record) -> list[Location]:
-        return []
-
-    def name(self, clip: _Record) -> str:
-        return f"Record {clip[0]!r}"
+def _widened(arrays: Arrays, name: str) -> Arrays:
+    return {**arrays, **{key: arrays[key].astype(np.int64) for key in ("codes", "text")}}

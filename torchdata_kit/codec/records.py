@@ -1,125 +1,104 @@
-"""Records ``{"id", "codes", "text", "split", ...}``, checked and turned into rows and arrays."""
+"""What the keys of a record ``{"id", "codes", "text", "split", ...}`` mean."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from torchdata_kit.codec.limits import check_range
+from torchdata_kit.corpora.records import RecordReader
 from torchdata_kit.corpora.token_files import DROPPED_SYMBOLS
 from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.pack.rows import RowBuffer, repeated, some_of
-from torchdata_kit.pack.shards import Arrays, checked_arrays
-from torchdata_kit.tensors import is_tensor, to_numpy
-
-_OWN_KEYS = ("id", "codes", "text", "split")
+from torchdata_kit.pack.rows import repeated, some_of
+from torchdata_kit.tensors import Ints, to_numpy
 
 
-class RecordReader:
-    """Reads records once, in order. Without a vocabulary, it numbers symbols as it meets them."""
+class CodecRecords(RecordReader):
+    """A clip has ``codes`` and ``text``. Without a vocabulary, it numbers symbols as they come."""
+
+    own_keys = ("id", "codes", "text", "split")
 
     def __init__(self, vocab: dict[str, int] | None = None, n_codes: int | None = None) -> None:
+        super().__init__()
         self.vocab = {} if vocab is None else vocab
         self._is_fixed = vocab is not None
         self._n_codes = n_codes
-        self._rows = RowBuffer()
         self._text_form: str | None = None
 
-    def read(self, records: Iterable[Any]) -> Iterator[tuple[str, Arrays | DataError]]:
-        """Each record's id, and its arrays or what is wrong with them."""
-        if isinstance(records, Mapping) or not (
-            isinstance(records, Iterable) or hasattr(records, "__getitem__")
-        ):
-            raise ConfigError(
-                "source must be a pack, a corpus or an iterable of records, "
-                f"but is a {type(records).__name__}."
-            )
-        for number, record in enumerate(records):
-            if not isinstance(record, Mapping) or "id" not in record:
-                found = f"the keys {list(record)}" if isinstance(record, Mapping) else type(record)
-                raise DataError(f'Record {number} must be a dict with an "id", but has {found}.')
-            extras = {key: value for key, value in record.items() if key not in _OWN_KEYS}
-            arrays = {key: value for key, value in extras.items() if _is_array(value)}
-            columns = {key: value for key, value in extras.items() if key not in arrays}
-            split = record.get("split")
-            row = self._rows.checked(record["id"], "train" if split is None else split, columns)
-            self._rows.append(row)
-            where = f"Record {row['id']!r}"
-            try:
-                yield row["id"], self._arrays(record, arrays, where)
-            except DataError as error:
-                yield row["id"], error
-
     def rows(self) -> pa.Table:
-        """A row for each record that was read, bad ones included."""
-        rows = self._rows.table()
+        rows = super().rows()
         if ids := repeated(rows["id"]):
             raise DataError(f"These ids are repeated: {some_of(ids)}. Each record needs its own.")
         return rows
 
-    def _arrays(self, record: Mapping[str, Any], further: Mapping[str, Any], where: str) -> Arrays:
-        codes = as_codes(record.get("codes"), f"{where}: ")
-        if not codes.size:
-            raise DataError(f"{where}: the codes are empty, of shape {list(codes.shape)}.")
-        check_range(codes, self._n_codes, f"{where}: the code", "audio_vocab_size")
-        arrays = checked_arrays({**further, "codes": codes}, where)
-        # Copies, since a generator may reuse its buffers while these wait for their shard.
-        arrays = {name: array.copy() for name, array in arrays.items()}
-        return {**arrays, "text": self._text(record.get("text"), where)}
+    def _row(
+        self, record: Mapping[str, Any], columns: dict[str, Any], number: int
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        if "id" not in record:
+            raise DataError(
+                f'Record {number} must be a dict with an "id", but has the keys {list(record)}.'
+            )
+        return record["id"], "train" if record.get("split") is None else record["split"], columns
 
-    def _text(self, text: Any, where: str) -> NDArray[np.int64]:
+    def _main_arrays(self, record: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+        codes = as_codes(record.get("codes"))
+        if not codes.size:
+            raise DataError(f"the codes are empty, of shape {list(codes.shape)}.")
+        check_range(codes, self._n_codes, "the code", "audio_vocab_size")
+        return {"codes": codes, "text": self._text(record.get("text"), name)}
+
+    def _text(self, text: Any, name: str) -> Ints:
         if isinstance(text, (str, bytes)):
             raise DataError(
-                f"{where}: text must be a list of symbols or of ids, but is one string. Split it "
+                "text must be a list of symbols or of ids, but is one string. Split it "
                 "with list(text) or text.split(), or keep it as a column under another name."
             )
         is_listed = isinstance(text, (list, tuple, np.ndarray)) and np.ndim(text[:1]) == 1
         if is_listed and len(text) and all(isinstance(symbol, str) for symbol in text):
-            self._note_form("symbols", where)
+            self._note_form("symbols", name)
             symbols = [str(symbol) for symbol in text if symbol not in DROPPED_SYMBOLS]
             for symbol in symbols:
                 if self._is_fixed and symbol not in self.vocab:
-                    raise DataError(f"{where}: the symbol {symbol!r} is not in the vocabulary.")
+                    raise DataError(f"the symbol {symbol!r} is not in the vocabulary.")
                 self.vocab.setdefault(symbol, len(self.vocab))
             return np.array([self.vocab[symbol] for symbol in symbols], np.int64)
-        ids = as_text(text, f"{where}: ")
-        check_range(ids, None, f"{where}: the text id", "")
+        ids = as_text(text)
+        check_range(ids, None, "the text id", "")
         if ids.size:
-            self._note_form("ids", where)
-        return ids.copy()
+            self._note_form("ids", name)
+        return ids
 
-    def _note_form(self, form: str, where: str) -> None:
+    def _note_form(self, form: str, name: str) -> None:
         self._text_form = self._text_form or form
         if form != self._text_form and not self._is_fixed:
             raise ConfigError(
-                f"{where} has {form} as its text, but earlier records have {self._text_form}. "
+                f"{name} has {form} as its text, but earlier records have {self._text_form}. "
                 "Pass vocab= to say which id each symbol has."
             )
 
 
-def as_codes(codes: Any, where: str = "") -> NDArray[np.int64]:
+def as_codes(codes: Any) -> Ints:
     """``[K, T]`` from an array, a tensor or a nested list, which may also be ``[1, K, T]``."""
     if codes is None:
-        raise DataError(f"{where}there are no codes.")
-    array = _as_integers(codes, f"{where}the codes")
+        raise DataError("there are no codes.")
+    array = _as_integers(codes, "the codes")
     if array.ndim == 3 and len(array) == 1:
         return np.asarray(array[0])
     if array.ndim != 2:
-        raise DataError(f"{where}the codes must be [codebooks, frames], not {list(array.shape)}.")
+        raise DataError(f"the codes must be [codebooks, frames], not {list(array.shape)}.")
     return array
 
 
-def as_text(text: Any, where: str = "") -> NDArray[np.int64]:
+def as_text(text: Any) -> Ints:
     """``[N]`` from ids, or from ``None``."""
-    array = _as_integers([] if text is None else text, f"{where}the text ids")
+    array = _as_integers([] if text is None else text, "the text ids")
     if array.ndim != 1:
-        raise DataError(f"{where}the text must be one list of ids, not {list(array.shape)}.")
+        raise DataError(f"the text must be one list of ids, not {list(array.shape)}.")
     return array
 
 
-def _as_integers(values: Any, what: str) -> NDArray[np.int64]:
+def _as_integers(values: Any, what: str) -> Ints:
     try:
         array = to_numpy(values)
         if array.dtype == object:  # As pandas and Arrow hand over nested lists.
@@ -130,9 +109,3 @@ def _as_integers(values: Any, what: str) -> NDArray[np.int64]:
     if array.size and array.dtype.kind not in "iu":
         raise DataError(f"{what} must be integers, but are {array.dtype}.")
     return array.astype(np.int64, copy=False)
-
-
-def _is_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0 and value.dtype.kind in "biuf"
-    return is_tensor(value) and value.ndim > 0

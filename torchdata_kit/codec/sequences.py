@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from torchdata_kit.codec.config import CodecConfig, checked_config, layout_of
+from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.layout import Layout
 from torchdata_kit.codec.limits import check_range
+from torchdata_kit.codec.masking import Masker, layout_of
 from torchdata_kit.codec.records import as_codes
-from torchdata_kit.codec.spans import Ints, Spans
+from torchdata_kit.codec.spans import checked_spans
 from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
-from torchdata_kit.tensors import is_tensor, like, to_numpy
+from torchdata_kit.pack.ragged import Ragged
+from torchdata_kit.tensors import Ints, is_tensor, like, to_numpy
 
 Span = tuple[int, int]
 
@@ -31,7 +33,7 @@ def build_sequence(codes: Any, spans: Iterable[Span], config: CodecConfig) -> An
         raise _wrong_rows(clip, config)
     clip = clip[: config.n_codebooks]
     check_range(clip, layout.n_codes, "The code", "audio_vocab_size")
-    return like(_build(layout, clip, spans), codes)
+    return like(_build(config, clip, spans), codes)
 
 
 def infill_prompt(codes: Any, spans: Iterable[Span], config: CodecConfig) -> Any:
@@ -66,16 +68,14 @@ def parse_sequence(y: Any, config: CodecConfig) -> tuple[Any, list[Span]]:
             f"Row 0 has mask tokens in the columns {marks.tolist()}, but each must occur twice: "
             "where its span was cut out, and before that span."
         )
-    segments = _segments(sequence, marks, layout)
+    segments = _segments(sequence, marks, config)
     kept, masked = segments[: count + 1], segments[count + 1 :]
     pieces = [kept[0], *(piece for pair in zip(masked, kept[1:], strict=True) for piece in pair)]
     bounds = np.cumsum([piece.shape[1] for piece in pieces]).tolist()
     spans = list(zip(bounds[:-1:2], bounds[1::2], strict=True))
     codes = np.hstack(pieces) - layout.first_code
 
-    mask_ids = np.zeros((layout.max_spans, 1), np.int64)
-    mask_ids[:count, 0] = ids[:count]
-    expected = _build(layout, codes.clip(0, layout.n_codes - 1), spans, mask_ids)
+    expected = _build(config, codes.clip(0, layout.n_codes - 1), spans, ids[None, :count].copy())
     if len(faults := np.argwhere((expected != sequence).T)):
         column, row = faults[0]
         is_code = 0 <= expected[row, column] - layout.first_code < layout.n_codes
@@ -158,19 +158,23 @@ def spans_from_seconds(
     return spans
 
 
-def _build(layout: Layout, clip: Ints, spans: Iterable[Span], mask_ids: Ints | None = None) -> Ints:
-    frames = [clip.shape[1]]
-    checked = Spans.of([spans], frames, layout.max_spans)
-    return np.asarray(layout.build([clip], np.array(frames), checked, mask_ids)[0][0])
+def _build(
+    config: CodecConfig, clip: Ints, spans: Iterable[Span], masks: Ints | None = None
+) -> Ints:
+    masker = Masker.of(config)
+    pairs = checked_spans(spans, clip.shape[1], masker.layout.max_spans)
+    sequences, _ = masker.build(Ragged.of([clip], "F"), *masker.stacked([pairs]), masks)
+    return np.asarray(sequences[0])
 
 
-def _segments(sequence: Ints, marks: Ints, layout: Layout) -> list[Ints]:
-    """The tokens between the mask columns, undelayed, and without sos, eos and eog."""
-    count, delays, segments = len(marks) // 2, np.array(layout.delays)[:, None], []
+def _segments(sequence: Ints, marks: Ints, config: CodecConfig) -> list[Ints]:
+    """The tokens between the steps of mask tokens, undelayed, and without sos, eos and eog."""
+    masker, count, segments = Masker.of(config), len(marks) // 2, []
+    layout, delays = masker.layout, masker.delays[:, None]
     bounds = [-1, *marks.tolist(), sequence.shape[1]]
     for number in range(2 * count + 1):
         first = bounds[number] + 1 + (number == 0 and not layout.is_raw)
-        stop = bounds[number + 1] - max(layout.delays) - (number >= count and not layout.is_raw)
+        stop = bounds[number + 1] - layout.max_delay - (number >= count and not layout.is_raw)
         if stop < first:
             raise DataError(
                 f"The segment from column {bounds[number] + 1} to {bounds[number + 1]} is too "

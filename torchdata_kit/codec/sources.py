@@ -1,58 +1,60 @@
 """The codec dataset's sources: a pack, a text corpus, or records in memory."""
 
-import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from torchdata_kit.batching.bad_items import ErrorPolicy
+from torchdata_kit.batching.compiling import kernel
+from torchdata_kit.batching.copying import is_below
+from torchdata_kit.batching.ragged_batch import RaggedBatch, Record
 from torchdata_kit.batching.source import (
+    FileSource,
     PackSource,
-    Reading,
-    Record,
-    Rows,
     Source,
     no_such_split,
-    split_of,
+    rows_in_split,
 )
 from torchdata_kit.codec.config import CodecConfig, limits_of
-from torchdata_kit.codec.records import RecordReader
-from torchdata_kit.codec.stored import BLANK_TEXT, check_is_codec
+from torchdata_kit.codec.limits import Limits
+from torchdata_kit.codec.records import CodecRecords
+from torchdata_kit.codec.stored import check_is_codec, rows_with_text
+from torchdata_kit.corpora.identify import identify
+from torchdata_kit.corpora.listing import in_batches
 from torchdata_kit.corpora.text_corpus import (
     TextCorpus,
     as_corpus,
     clip_files,
     corpus_root,
-    read_manifest,
+    list_corpus,
 )
 from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.pack.arrays import ArrayReader, compact
-from torchdata_kit.pack.format import POSITION, File, Header
-from torchdata_kit.pack.index import build_index, is_pack, open_pack
-from torchdata_kit.pack.memory import HeldArrays
-from torchdata_kit.pack.reader import Pack, pack_location
+from torchdata_kit.pack.format import File, Header
+from torchdata_kit.pack.index import PackIndex, build_index
+from torchdata_kit.pack.opening import open_pack
+from torchdata_kit.pack.ragged import SHAPE, Ragged
 from torchdata_kit.pack.rows import split_positions
-from torchdata_kit.pack.shards import ShardWriter
+from torchdata_kit.pack.shards import Arrays, ShardWriter
+from torchdata_kit.pack.store import MemoryStore, ShardStore
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, StorageOptions
-from torchdata_kit.tables.cells import values_at
+from torchdata_kit.tensors import Ints, compact
 
-Report = Callable[[str], None]
-"""Raises or logs a bad item's fault, as ``on_error`` says."""
-
-_NO_TEXT = np.empty(0, np.int16)
+_NO_TEXT = Ragged.of([np.empty(0, np.int16)], "F")
 
 
 class CodecSource(Source):
-    """Its records have ``codes`` ``[n_codebooks, T]`` and ``text``, both fit for the config."""
+    """Its items have ``codes`` ``[n_codebooks or more, T]`` and ``text``, fit for the config."""
 
+    main_arrays = {"codes": "F", "text": "F"}  # noqa: RUF012
     vocab: dict[str, int]
 
     @abstractmethod
-    def text_lengths(self, rows: Rows, report: Report) -> NDArray[Any]:
+    def text_lengths(self, rows: Ints, errors: ErrorPolicy) -> NDArray[Any]:
         """How many ids each of these rows' texts has."""
 
 
@@ -60,151 +62,168 @@ def open_source(
     source: Any,
     split: str,
     config: CodecConfig,
-    report: Report,
+    errors: ErrorPolicy,
     cache: Cache | None,
     options: StorageOptions,
 ) -> CodecSource:
     """One split of a source, filtered."""
-    if isinstance(source, (str, os.PathLike, Location, Pack)):
-        source = pack_location(source, options)
-        if is_pack(source):
-            header, index = open_pack(source)
-            check_is_codec(header, source)
-            index = split_of(index, split, source)
-            return PackedCodes(
-                str(source), index, ArrayReader(source, header, index, cache), config
-            )
-    elif not isinstance(source, TextCorpus):
-        return _hold(source, split, config, report)
-    return _Corpus(as_corpus(source, options), split, config)
+    form, source = identify(source, options)
+    store: ShardStore
+    if form == "pack":
+        index, name = open_pack(source), str(source)
+        check_is_codec(index.header, source)
+        store = ShardStore(source, index.header, cache)
+    elif form == "text corpus" or isinstance(source, Location):
+        return _CorpusCodes(as_corpus(source, options), split, config)
+    else:
+        (index, store), name = _pack_in_memory(source, errors), "records"
+    rows = rows_in_split(index.table["split"], split, name)
+    return PackedCodes(name, index.take(rows), store, config)
+
+
+def shared_vocab(sources: Sequence[CodecSource], limits: Limits) -> dict[str, int]:
+    """The vocabulary of all sources together, if they agree on it and the config has room."""
+    vocab: dict[str, int] = {}
+    symbols: dict[int, str] = {}
+    for source in sources:
+        limits.check_vocab(source.vocab, source.name)
+        for symbol, id in source.vocab.items():
+            if vocab.setdefault(symbol, id) != id or symbols.setdefault(id, symbol) != symbol:
+                raise DataError(
+                    f"The sources' vocabularies differ: {source.name} gives {symbol!r} the id "
+                    f"{id}, unlike an earlier source. Pack them all with the same vocab=."
+                )
+    return vocab
 
 
 class PackedCodes(PackSource, CodecSource):
-    """Rows of a codec pack."""
+    """Rows of a codec pack. Each batch is scanned, so no damage can give a code out of range."""
 
-    def __init__(self, name: str, index: pa.Table, reader: ArrayReader, config: CodecConfig):
-        header, limits = reader.header, limits_of(config)
-        self._limits, self._has_text = limits, "text" in header.fields
-        super().__init__(name, index, reader, ("codes", "text")[: 1 + self._has_text])
+    def __init__(self, name: str, index: PackIndex, store: ShardStore, config: CodecConfig) -> None:
+        metadata, limits = index.header.metadata, limits_of(config)
         for setting in ("audio_vocab_size", "encodec_sr"):
-            if (stored := header.metadata.get(setting)) not in (None, getattr(config, setting)):
+            if (stored := metadata.get(setting)) not in (None, getattr(config, setting)):
                 raise ConfigError(
                     f"{name} was packed with {setting}={stored:g}, but the config says "
                     f"{getattr(config, setting)}. Pass CodecConfig({setting}={stored:g})."
                 )
-        self.vocab = dict(header.metadata.get("vocab", {}))
+        table, (codebooks, frames) = index.item_columns(), index.shapes("codes").T
+        if "frames" not in table.column_names:
+            table = table.append_column("frames", pa.array(frames))
+        super().__init__(name, table, index, store)
+        self.vocab, self._limits = dict(metadata.get("vocab", {})), limits
+        self._bounds = limits.n_codebooks, limits.n_codes, limits.n_text_ids
 
-        def column(name: str) -> NDArray[Any]:
-            return np.asarray(index[name]) if name in index.column_names else np.zeros(len(index))
-
-        frames, text_lengths = column("codes.length"), column("text.length")
-        if "frames" not in self.table.column_names:
-            self.table = self.table.append_column("frames", pa.array(frames))
-        has_text = (text_lengths > 0) | (column(BLANK_TEXT) == 1)
         for reason, unwanted in limits.audio_filters(frames).items():
             self.remove(reason, unwanted)
-        for reason, unwanted in limits.text_filters(text_lengths).items():
-            self.remove(reason, unwanted & has_text)
+        for reason, unwanted in limits.text_filters(index.lengths("text")).items():
+            self.remove(reason, unwanted & rows_with_text(index))
+        self.needs_scan = (codebooks < limits.n_codebooks) | (frames == 0)
+        for array, size in (("codes", limits.n_codes), ("text", limits.n_text_ids)):
+            least, greatest = index.extremes(array)
+            self.needs_scan |= (least < 0) | (greatest >= size)
 
-        is_doubtful = (column("codes.dim0") < limits.n_codebooks) | (frames == 0)
-        for field, size in (("codes", limits.n_codes), ("text", limits.n_text_ids)):
-            is_doubtful |= (column(f"{field}.min") < 0) | (column(f"{field}.max") >= size)
-        self._doubt(is_doubtful)
-        self._has_spare_rows = bool((column("codes.dim0") > limits.n_codebooks).any())
+    def text_lengths(self, rows: Ints, errors: ErrorPolicy) -> NDArray[Any]:
+        return self._places["text"][rows, -1] if "text" in self._places else np.zeros_like(rows)
 
-    def text_lengths(self, rows: Rows, report: Report) -> NDArray[Any]:
-        return self.reader.shapes("text")[rows, 0] if self._has_text else np.zeros_like(rows)
+    def _read_unchecked(self, rows: Ints, columns: Sequence[str]) -> RaggedBatch:
+        batch = super()._read_unchecked(rows, columns)
+        if "text" not in batch.arrays:
+            batch.arrays["text"] = _NO_TEXT.take(np.zeros_like(rows))
+        return batch
 
-    def read(self, rows: Rows, arrays: Sequence[str]) -> list[Reading]:
-        records: list[Any] = super().read(rows, arrays)
-        if self._has_spare_rows or not self._has_text:
-            for record in records:
-                if type(record) is dict:
-                    record["codes"] = record["codes"][: self._limits.n_codebooks]
-                    record.setdefault("text", _NO_TEXT)
-        return records
+    def _may_have_bad_items(self, rows: Ints, batch: RaggedBatch) -> bool:
+        return not _all_fit(batch.arrays["codes"].table, batch.arrays["text"].table, *self._bounds)
 
     def _check(self, record: Record) -> None:
         self._limits.checked_codes(record["codes"])
-        self._limits.check_text(record.get("text", _NO_TEXT))
+        self._limits.check_text(record["text"])
 
 
-def _hold(records: Iterable[Any], split: str, config: CodecConfig, report: Report) -> PackedCodes:
-    """Records as a pack in memory, so that they too cost no Python objects."""
+@kernel
+def _all_fit(clips: Ints, texts: Ints, n_codebooks: int, n_codes: int, n_text_ids: int) -> bool:
+    """Whether every item has enough codebooks and frames, and only ids that are in range."""
+    for item in range(len(clips)):
+        if clips[item, SHAPE] < n_codebooks or clips[item, -1] == 0:
+            return False
+        if not is_below(clips[item], n_codes) or not is_below(texts[item], n_text_ids):
+            return False
+    return True
+
+
+def _pack_in_memory(records: Iterable[Any], errors: ErrorPolicy) -> tuple[PackIndex, MemoryStore]:
+    """Records as a pack that is never written, so that they too cost no Python objects."""
     files: dict[str, NDArray[Any]] = {}
-    reader, writer, is_good = RecordReader(), ShardWriter(files), []
-    for id, arrays in reader.read(records):
-        is_good.append(not isinstance(arrays, DataError))
-        if isinstance(arrays, DataError):
-            report(str(arrays))
-        else:
-            writer.add(arrays, f"Record {id!r}")
+    reader, writer, is_good = CodecRecords(), ShardWriter(files), []
+    for clip in reader.clips(records, errors.report):
+        is_good.append(not clip.fault)
+        if not clip.fault:
+            writer.add(clip.arrays, clip.name)
     if not any(is_good):
         raise DataError("The source has no good records. A generator can be read only once.")
     rows, stored = reader.rows(), writer.finish()
-    rows = rows.append_column(POSITION, pa.array(split_positions(rows["split"])))
-    index = split_of(build_index(rows.filter(is_good), stored), split, "The list of records")
-    header = Header("codec", {"vocab": reader.vocab}, stored.fields, File.of(), (*stored.shards,))
-    return PackedCodes("records", index, HeldArrays(files, header, index), config)
+    table = build_index(
+        rows.filter(is_good), split_positions(rows["split"])[is_good], stored.table()
+    )
+    content = File.of(" ".join(files).encode())
+    header = Header("codec", {"vocab": reader.vocab}, stored.fields, content, tuple(stored.shards))
+    return PackIndex(header, table), MemoryStore(files, header)
 
 
-class _Corpus(CodecSource):
+class _CorpusCodes(FileSource, CodecSource):
+    """Rows of a text corpus. Its filters of text can apply only once an item's files are read."""
+
     def __init__(self, corpus: TextCorpus, split: str, config: CodecConfig) -> None:
-        root = corpus_root(corpus)
         if split not in corpus.splits:
-            raise no_such_split(root, split, corpus.splits)
-        super().__init__(str(root), read_manifest(corpus, split))
-        self._limits, self._files = limits_of(config), clip_files(corpus)
+            raise no_such_split(corpus_root(corpus), split, corpus.splits)
+        listing = list_corpus(corpus, [split])
+        super().__init__(listing.where, listing.rows)
+        self._limits, self._clips, self._files = (
+            limits_of(config),
+            listing.clips,
+            clip_files(corpus),
+        )
         self._frames = compact(self.table["frames"])
         self.vocab = self._files.vocab
         for reason, unwanted in self._limits.audio_filters(self._frames).items():
             self.remove(reason, unwanted)
 
-    def frames(self, rows: Rows) -> NDArray[Any]:
+    def frames(self, rows: Ints) -> NDArray[Any]:
         return self._frames[rows]
 
-    def text_lengths(self, rows: Rows, report: Report) -> NDArray[Any]:
-        lengths = np.zeros(len(rows), np.int64)
-        for first in range(0, len(rows), 1024):
-            texts = self._files.texts(self._ids(rows[first : first + 1024]))
-            for number, text in enumerate(texts, first):
+    def text_lengths(self, rows: Ints, errors: ErrorPolicy) -> NDArray[Any]:
+        lengths = []
+        for ids in in_batches(self._clips, rows):
+            for text in self._files.texts(ids):
                 if isinstance(text, DataError):
-                    report(str(text))
-                else:
-                    lengths[number] = len(text)
-        return lengths
+                    errors.report(str(text))
+                lengths.append(0 if isinstance(text, DataError) else len(text))
+        return np.array(lengths, np.int64)
 
-    def read(self, rows: Rows, arrays: Sequence[str]) -> list[Reading]:
-        ids = self._ids(rows)
-        readings: list[Reading] = []
-        for id, clip, promised in zip(ids, self._files.load(ids), self._frames[rows], strict=True):
-            try:
-                readings.append(
-                    clip if isinstance(clip, DataError) else self._fit(id, clip, promised)
-                )
-            except DataError as error:
-                readings.append(error)
-        return readings
+    def _load(self, rows: Ints) -> list[Arrays | DataError]:
+        ids = self._clips.at(rows)
+        return list(map(self._fitted, ids, self._files.load(ids), self._frames[rows].tolist()))
 
-    def _ids(self, rows: Rows) -> list[str]:
-        return values_at(self.table["id"], rows)
-
-    def _fit(self, id: str, clip: Record, promised: int) -> Record | None:
-        where = f"{self._files.codes_file(id)}: "
+    def _fitted(self, id: str, clip: Arrays | DataError, promised: int) -> Arrays | DataError:
+        if isinstance(clip, DataError):
+            return clip
         frames = clip["codes"].shape[1]
         filters = self._limits.audio_filters(min(frames, promised))
         if self._files.phonemes_folder:
             filters.update(self._limits.text_filters(len(clip["text"])))
         if any(filters.values()):
-            return None
-        if frames > promised:
-            raise broken_promise(where, frames, promised)
-        return {**clip, "codes": self._limits.checked_codes(clip["codes"], where)}
+            return {}
+        try:
+            if frames > promised:
+                raise DataError(broken_promise(frames, promised))
+            return clip | {"codes": self._limits.checked_codes(clip["codes"])}
+        except DataError as error:
+            return DataError(f"{self._files.name(id)}: {error}")
 
 
-def broken_promise(where: str, frames: int, promised: int) -> DataError:
+def broken_promise(frames: int, promised: int) -> str:
     """The fault of a clip that would break a token budget which was planned from the manifest."""
-    return DataError(
-        f"{where}there are {frames} frames, but the manifest says {promised}. Correct the "
-        "manifest, or pack the corpus, which trusts the files."
+    return (
+        f"there are {frames} frames, but the manifest says {promised}. Correct the manifest, or "
+        "pack the corpus, which trusts the files."
     )

@@ -1,10 +1,22 @@
 """What makes a pack a codec pack."""
 
+import numpy as np
+from numpy.typing import NDArray
+
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import Header
+from torchdata_kit.pack.index import PackIndex
 
 BLANK_TEXT = "pack.blank_text"
 """Marks an item whose symbols were all dropped. Unlike one without text, it can be too short."""
+
+
+def rows_with_text(index: PackIndex) -> NDArray[np.bool_]:
+    """Which rows were given a text, even one of which no symbol is left."""
+    has_text = index.lengths("text") > 0
+    if BLANK_TEXT in index.table.column_names:
+        has_text |= index.table[BLANK_TEXT].fill_null(False).to_numpy()
+    return has_text
 
 
 def check_is_codec(header: Header, where: object) -> None:

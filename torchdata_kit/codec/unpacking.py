@@ -6,20 +6,18 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchdata_kit.codec.stored import BLANK_TEXT, check_is_codec
+from torchdata_kit.codec.stored import check_is_codec, rows_with_text
 from torchdata_kit.corpora.text_corpus import VOCAB_NAME
 from torchdata_kit.corpora.token_files import format_vocab
 from torchdata_kit.errors import DataError, ExistsError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
-from torchdata_kit.pack.arrays import ArrayReader
-from torchdata_kit.pack.format import Header
-from torchdata_kit.pack.index import open_pack
+from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.rows import rows_of_split
+from torchdata_kit.pack.store import Places, ShardStore
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions, is_plain_name
 from torchdata_kit.storage.publishing import write
@@ -52,68 +50,64 @@ def unpack_codec(
     """
     check_executor(executor)
     source, root = pack_location(pack, storage_options), Location.of(dest, storage_options)
-    header, index = open_pack(source)
-    check_is_codec(header, source)
+    index = open_pack(source)
+    check_is_codec(index.header, source)
     if listing(root / "manifest") and not overwrite:
         raise ExistsError(f"{root} already holds a corpus. To write over it, use overwrite=True.")
-    splits = pc.unique(index["split"]).to_pylist()
-    for name in [*splits, *index["id"].to_pylist()]:
+    splits = pc.unique(index.table["split"]).to_pylist()
+    for name in [*splits, *index.table["id"].to_pylist()]:
         if not name or not is_plain_name(name) or name != name.strip() or not name.isprintable():
             raise DataError(f"{source}: the id or split {name!r} cannot be the name of a file.")
-    vocab = _vocab(header, index, source)
+    vocab = _vocab(index, source)
     vocab_file, symbols = format_vocab(vocab, source), {id: symbol for symbol, id in vocab.items()}
 
-    codebooks = pc.max(index["codes.dim0"]).as_py()
-    task = _WriteClips(root, f"encodec_16khz_{codebooks}codebooks", symbols)
-    outcomes = run_tasks(task, _parts(source, header, index), executor, [source, root])
+    codebooks = index.shapes("codes")[:, 0].max()
+    # Neighbouring items share a request, so a cache would only add a second copy.
+    store = ShardStore(source, index.header, Cache(limit=0))
+    task = _WriteClips(store, root, f"encodec_16khz_{codebooks}codebooks", symbols)
+    parts = _parts(index, ["codes", "text"] if symbols else ["codes"])
+    outcomes = run_tasks(task, parts, executor, [source, root])
     with progress_bar("Unpacking", len(index)) as bar, contextlib.closing(outcomes):
         for count in outcomes:
             bar.update(count)
     if symbols:
         write(root / VOCAB_NAME, vocab_file)
     for split in splits:
-        rows = index.select(["id", "codes.length"]).take(rows_of_split(index["split"], split))
-        lines = (
-            f"0\t{id}\t{frames}" for id, frames in zip(*rows.to_pydict().values(), strict=True)
-        )
+        rows = rows_of_split(index.table["split"], split)
+        ids, frames = index.table["id"].take(rows).to_pylist(), index.lengths("codes")[rows]
+        lines = (f"0\t{id}\t{count}" for id, count in zip(ids, frames, strict=True))
         write(root / "manifest" / f"{split}.txt", _lines(lines))
     return UnpackReport(str(root), len(index))
 
 
-def _vocab(header: Header, index: pa.Table, source: Location) -> dict[str, int]:
+def _vocab(index: PackIndex, source: Location) -> dict[str, int]:
     """The pack's vocabulary. Without one, each text id is its own symbol."""
-    if "text" not in header.fields:
-        return {}
-    has_text = index["text.length"].to_numpy() > 0
-    if BLANK_TEXT in index.column_names:
-        has_text |= index[BLANK_TEXT].fill_null(False).to_numpy()
+    has_text = rows_with_text(index)
     if not has_text.any():
         return {}
     if not has_text.all():
-        id = index["id"][int(has_text.argmin())].as_py()
+        id = index.table["id"][int(has_text.argmin())].as_py()
         raise DataError(f"{source}: {id!r} has no text. In a corpus, all items have one, or none.")
-    numbers = {str(id): id for id in range(pc.max(index["text.max"]).as_py() + 1)}
-    return dict(header.metadata.get("vocab") or numbers)
+    numbers = {str(id): id for id in range(index.extremes("text")[1].max() + 1)}
+    return dict(index.header.metadata.get("vocab") or numbers)
 
 
-def _parts(
-    source: Location, header: Header, index: pa.Table
-) -> Iterator[tuple[list[str], ArrayReader]]:
+def _parts(index: PackIndex, arrays: list[str]) -> Iterator[tuple[list[str], Places]]:
     for first in range(0, len(index), _TASK_ITEMS):
-        part = index.slice(first, _TASK_ITEMS)
-        # Neighbouring items share a request, so a cache would only add a second copy.
-        yield part["id"].to_pylist(), ArrayReader(source, header, part, Cache(limit=0))
+        part = PackIndex(index.header, index.table.slice(first, _TASK_ITEMS))
+        yield part.table["id"].to_pylist(), {name: part.places(name) for name in arrays}
 
 
 @dataclass(frozen=True)
 class _WriteClips:
+    store: ShardStore
     root: Location
     codes_name: str
     symbols: dict[int, str]
 
-    def __call__(self, part: tuple[list[str], ArrayReader]) -> int:
-        ids, reader = part
-        arrays = reader.read(np.arange(len(ids)), ["codes", "text"] if self.symbols else ["codes"])
+    def __call__(self, part: tuple[list[str], Places]) -> int:
+        ids, places = part
+        arrays = [each.views() for each in self.store.read(places).values()]
         concurrently(self._write, list(zip(ids, *arrays, strict=True)))
         return len(ids)
 

@@ -9,14 +9,14 @@ import torch
 
 from torchdata_kit.batching.batch import BuiltBatch, Item
 from torchdata_kit.batching.keys import epoch_keys, uniforms
-from torchdata_kit.batching.source import Record
+from torchdata_kit.batching.ragged_batch import Record
 from torchdata_kit.codec.config import CodecConfig
 from torchdata_kit.codec.dataset import CodecCollate, CodecMaskDataset
 from torchdata_kit.codec.patterns import DelayPattern
+from torchdata_kit.corpora.identify import identify
 from torchdata_kit.corpora.text_corpus import VOCAB_NAME, TextCorpus
 from torchdata_kit.corpora.token_files import format_vocab
 from torchdata_kit.errors import ConfigError
-from torchdata_kit.pack.index import is_pack
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 from torchdata_kit.storage.reading import read
@@ -50,7 +50,8 @@ class dataset(CodecMaskDataset):
                 )
         root = Location.of(args.dataset_dir)
         folders = {name: getattr(args, name) for name in _FOLDER_NAMES if hasattr(args, name)}
-        source = args.dataset_dir if is_pack(root) else TextCorpus(args.dataset_dir, **folders)
+        is_pack = identify(root, None)[0] == "pack"
+        source = args.dataset_dir if is_pack else TextCorpus(args.dataset_dir, **folders)
         has_own_spans = type(self).prepare_mask_intervals is not dataset.prepare_mask_intervals
         spans = self._own_spans if has_own_spans else None
         super().__init__(source, split, CodecConfig.from_args(args), spans=spans, on_error="skip")
@@ -68,8 +69,9 @@ class dataset(CodecMaskDataset):
 
     def __getitem__(self, index: int) -> Item:
         """An item, all of whose values are ``None`` if it is bad or filtered away."""
-        records, keys = self._load(np.array([index]), epoch_keys([index], self._is_training))
-        return self._assemble(records, keys)[0] if records else dict.fromkeys(CodecCollate._keys)
+        epoch_key = epoch_keys([index], self._is_training)
+        batch, keys = self._reader.read(self._selection, np.array([index]), epoch_key)
+        return self._assemble(batch, keys)[0] if len(keys) else dict.fromkeys(CodecCollate._keys)
 
     __getitems__ = CodecMaskDataset.__getitems__
 
@@ -80,8 +82,9 @@ class dataset(CodecMaskDataset):
 
     def prepare_mask_intervals(self, y_len: int) -> tuple[Intervals, Intervals]:
         """Random masked intervals, drawn with torch's generator, and the kept ones around them."""
-        random = uniforms(epoch_keys([0], follows_epoch=True), self._rule.draws)
-        masked = self._rule.draw(np.array([y_len]), random).of_item(0)
+        random = uniforms(epoch_keys([0], follows_epoch=True), 0, self._masker.rule.draws)
+        spans, counts = self._masker.draw(np.array([y_len], np.int64), random)
+        masked = [(start, end) for start, end in spans[0, : counts[0]].tolist()]
         bounds = [0, *(bound for span in masked for bound in span), y_len]
         return masked, list(zip(bounds[::2], bounds[1::2], strict=True))
 

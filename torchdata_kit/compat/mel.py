@@ -1,7 +1,7 @@
 """The original mel script's dataset classes, on top of ``MelSpecDataset``."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,15 +12,18 @@ import torch
 
 from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
+from torchdata_kit.batching.dataset import Built
 from torchdata_kit.batching.keys import Keys
-from torchdata_kit.batching.source import Record, Rows
+from torchdata_kit.batching.ragged_batch import RaggedBatch
+from torchdata_kit.corpora.identify import as_manifest, identify
 from torchdata_kit.corpora.manifests import Manifest, read_manifest
 from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.errors import DataError, require_choice, require_int, require_number
-from torchdata_kit.mel.dataset import MelSpecDataset, owned
-from torchdata_kit.mel.sources import FileSource
+from torchdata_kit.mel.dataset import MelSpecDataset
+from torchdata_kit.mel.sources import ManifestMels
 from torchdata_kit.storage.location import PathLike, StorageOptions
 from torchdata_kit.tables.columns import TEXT
+from torchdata_kit.tensors import Ints
 
 _VALID_SIZE = 100
 
@@ -78,10 +81,11 @@ class JoinManifestSpecs(MelSpecDataset):
                 "list of sources to MelSpecDataset, and its groups to the sampler.",
                 stacklevel=2,
             )
-        folders = _folders(main_spec_dir_path)
+        found = [identify(each, storage_options) for each in _folders(main_spec_dir_path)]
+        folders = [as_manifest(*each) for each in found]
         manifest = read_manifest(folders, False, path_map, "skip", storage_options)
         rows = _split_rows(manifest, split)
-        source = FileSource(
+        source = ManifestMels(
             _numbered(manifest) if split == "test" else manifest, rows, rows - rows[0], None, "skip"
         )
         super().__init__(
@@ -118,17 +122,17 @@ class JoinManifestSpecs(MelSpecDataset):
             multiple_of=self.min_factor,
         )
 
-    def _build(
-        self, records: list[Record], keys: Keys
-    ) -> tuple[dict[str, Any], Callable[[], list[Item]]]:
-        views = []
-        for view in self._views(records, keys, self.max_batch_len, self.drop):
-            caption = view["caption"]
+    def _build(self, batch: RaggedBatch, keys: Keys) -> Built:
+        tensors, items = self._build_with(batch, keys, self.max_batch_len, self.drop)
+
+        def renamed(ours: Item) -> Item:
+            caption = ours["caption"]
             if self._has_struct_caption:
-                caption = {"ori_caption": caption, "struct_caption": view["struct_caption"]}
-            name = {"f_name": view["name"]} if self.split == "test" else {}
-            views.append({"image": view["mel"], "caption": caption, **name})
-        return self.collate._join(views), lambda: [{**v, "image": owned(v["image"])} for v in views]
+                caption = {"ori_caption": caption, "struct_caption": ours["struct_caption"]}
+            name = {"f_name": ours["name"]} if self.split == "test" else {}
+            return {"image": ours["mel"], "caption": caption, **name}
+
+        return renamed(tensors), lambda: [renamed(i | {"mel": i["mel"].numpy()}) for i in items()]
 
 
 class JoinSpecsTrain(JoinManifestSpecs):
@@ -203,7 +207,7 @@ def _folders(given: Any) -> Sequence[Any]:
     return given if isinstance(given, Sequence) else [given]
 
 
-def _split_rows(manifest: Manifest, split: str) -> Rows:
+def _split_rows(manifest: Manifest, split: str) -> Ints:
     rows = np.arange(len(manifest.rows))
     held_out, rest = rows[:_VALID_SIZE], rows[_VALID_SIZE:]
     chosen = {"train": rest, "test": rows}.get(split, held_out)
@@ -213,7 +217,7 @@ def _split_rows(manifest: Manifest, split: str) -> Rows:
             f"so {split!r} is empty. MelSpecDataset takes a smaller valid_size."
         )
     if split != "test" and (
-        leaks := len(manifest.paths.sharing_a_clip_with(held_out)) - len(held_out)
+        leaks := len(manifest.clips.sharing_a_clip_with(held_out)) - len(held_out)
     ):
         warnings.warn(
             f"{leaks:,} training rows have a clip that is also in validation: the split is by "

@@ -8,7 +8,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchdata_kit.pack.format import SHARD, split_name
+from torchdata_kit.pack.format import split_name
 from torchdata_kit.tables.columns import TEXT, as_text
 
 CAPTIONS = ("ori_cap", "text", "caption")
@@ -47,11 +47,6 @@ def durations_of(table: pa.Table, rows: npt.NDArray[Any]) -> npt.NDArray[np.floa
         return np.full(len(rows), np.nan)
     seconds = np.asarray(column, np.float64)[rows]
     return np.where((seconds > 0) & (seconds < np.inf), seconds, np.nan)
-
-
-def stored_clips(index: Any) -> npt.NDArray[np.int64]:
-    """For each row of a pack's index, a number that is equal for the rows of one clip."""
-    return np.asarray(np.asarray(index[SHARD], np.int64) << 32 | np.asarray(index["mel.offset"]))
 
 
 def first_filled(rows: pa.Table, names: Sequence[str]) -> pa.ChunkedArray:

@@ -1,6 +1,5 @@
 """Every source of loose files, as one table of rows and the paths of their clips."""
 
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +10,9 @@ import pyarrow.compute as pc
 
 from torchdata_kit.audio.decoding import SOUND_NAME
 from torchdata_kit.corpora.item_columns import CAPTIONS, STRUCT_CAPTIONS, first_filled, item_rows
+from torchdata_kit.corpora.listing import Listing
 from torchdata_kit.corpora.paths import ClipPaths, PathMap, checked_path_map, moved, stems
 from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.pack.index import is_pack
 from torchdata_kit.storage.location import Location, StorageOptions, is_plain_name
 from torchdata_kit.storage.reading import is_file, listing
 from torchdata_kit.storage.requests import concurrently
@@ -25,25 +24,20 @@ PATHS = ("mel_path", "audio_path")
 _DEEPEST_FOLDER = 20
 
 
-@dataclass(frozen=True)
-class Manifest:
-    """Rows as ``item_rows`` gives them, and where their clips are."""
-
-    where: str
-    rows: pa.Table
-    paths: ClipPaths
+Manifest = Listing[ClipPaths]
+"""Its rows are as ``item_rows`` gives them."""
 
 
 @dataclass(frozen=True)
 class _Part:
+    """One file's rows, and the folders in which their relative paths are tried.
+
+    The paths of a part that ``is_listing`` were found by listing a folder, so none is moved.
+    """
+
     table: Table
     bases: tuple[Location, ...]
     is_listing: bool = False
-
-
-def is_frame(source: object) -> bool:
-    """Whether it is a DataFrame. None can exist before someone has imported pandas."""
-    return isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
 def read_manifest(
@@ -53,7 +47,7 @@ def read_manifest(
     on_error: str,
     options: StorageOptions,
 ) -> Manifest:
-    """The rows of these manifests, folders and DataFrames, one after another."""
+    """The rows of these sources, one after another. Each is a ``Location`` or a DataFrame."""
     prefixes = checked_path_map(path_map)
     if not sources:
         raise ConfigError("Give at least one manifest, or folder of manifests.")
@@ -74,20 +68,17 @@ def read_manifest(
         segments[~audio | np.isnan(segments[:, 0])] = np.nan
     homes = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, tables)))
     bases = [part.bases for part in parts]
-    names = ["the DataFrame" if is_frame(each) else str(Location.of(each)) for each in sources]
+    names = [str(each) if isinstance(each, Location) else "the DataFrame" for each in sources]
     clip_paths = ClipPaths(
         pa.concat_arrays(paths) if len(paths) > 1 else paths[0], bases, homes, audio, segments
     )
-    return Manifest(", ".join(names), rows, clip_paths)
+    return Listing(", ".join(names), rows, clip_paths)
 
 
-def _parts(source: Any, has_recipe: bool, options: StorageOptions) -> list[_Part]:
+def _parts(location: Any, has_recipe: bool, options: StorageOptions) -> list[_Part]:
     working = Location.of(".", options)
-    if is_frame(source):
-        return [_Part(_read(source), (working,))]
-    if isinstance(source, (list, tuple, Iterator)):
-        raise ConfigError("Records cannot be read directly. Write a pack of them with pack_mels.")
-    location = Location.of(source, options)
+    if not isinstance(location, Location):
+        return [_Part(_read(location), (working,))]
     if is_file(location):
         if location.name.endswith(".npy") or SOUND_NAME.fullmatch(location.name):
             raise ConfigError(f"{location} is one clip. Give a manifest, or a folder of audio.")
@@ -103,8 +94,6 @@ def _parts(source: Any, has_recipe: bool, options: StorageOptions) -> list[_Part
         names = [name.rpartition(".")[0] for name in sounds]
         table = pa.table({"name": pa.array(names, TEXT), "audio_path": _here(sounds)})
         return [_Part(Table(table, str(location)), (location,), is_listing=True)]
-    if is_pack(location):
-        raise ConfigError(f"{location} is a pack, not a manifest. Open it with MelSpecDataset.")
     raise FileNotFoundError(
         f"There is no pack or manifest at {location}, and no folder of *.tsv or audio files."
     )

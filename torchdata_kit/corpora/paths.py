@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
@@ -13,19 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchdata_kit.audio.clips import Clip
+from torchdata_kit.corpora.listing import first_occurrences, in_batches
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.storage.location import Location, PathLike
 from torchdata_kit.storage.reading import is_file
 from torchdata_kit.tables.cells import values_at
 from torchdata_kit.tables.text import MAX_ROW_BYTES
+from torchdata_kit.tensors import Ints
 
-Rows = npt.NDArray[np.int64]
 PathMap = Mapping[PathLike, PathLike] | None
 
 # Resolving a path asks the file system, so in a longer manifest only likely ones are resolved.
 _FEW_ROWS = 10_000
 _MANY_NAMESAKES = 20_000
-_CLIPS_AT_A_TIME = 1024
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ClipPaths:
     is_audio: npt.NDArray[np.bool_]
     segments: npt.NDArray[np.float64] | None
 
-    def clips(self, rows: Rows) -> list[Clip]:
+    def at(self, rows: Ints) -> list[Clip]:
         """These rows' clips."""
         paths, homes = values_at(self.paths, rows), self.homes[rows].tolist()
         places = map(_places, paths, map(self.bases.__getitem__, homes))
@@ -50,12 +50,7 @@ class ClipPaths:
             segments = [(a, b) if a == a else None for a, b in self.segments[rows].tolist()]
         return list(map(Clip, places, self.is_audio[rows].tolist(), segments))
 
-    def in_batches(self, rows: Rows) -> Iterator[list[Clip]]:
-        """These rows' clips, a few at a time, as millions of them would fill the memory."""
-        for start in range(0, len(rows), _CLIPS_AT_A_TIME):
-            yield self.clips(rows[start : start + _CLIPS_AT_A_TIME])
-
-    def distinct(self, rows: Rows) -> tuple[Rows, Rows]:
+    def distinct(self, rows: Ints) -> tuple[Ints, Ints]:
         """Of rows that are written alike the first ones, and which of those each row is like."""
         keys = [self.paths.take(rows).dictionary_encode().indices.to_numpy()]
         keys += [self.homes[rows], self.is_audio[rows]]
@@ -67,7 +62,7 @@ class ClipPaths:
             numbers = np.unique(numbers * len(values) + codes, return_inverse=True)[1]
         return first_occurrences(rows, numbers)
 
-    def identities(self, rows: Rows) -> Rows:
+    def identities(self, rows: Ints) -> Ints:
         """A number for each row, equal for the rows of one clip however their paths are written."""
         firsts, numbers = self.distinct(rows)
         resolve_folder = lru_cache(maxsize=4096)(os.path.realpath)
@@ -84,18 +79,18 @@ class ClipPaths:
             return resolve_folder(folder), name, clip.segment
 
         known: dict[object, int] = {}
-        clips = chain.from_iterable(self.in_batches(firsts))
+        clips = chain.from_iterable(in_batches(self, firsts))
         found = [known.setdefault(resolved(clip), len(known)) for clip in clips]
         return np.array(found, np.int64)[numbers]
 
-    def sharing_a_clip_with(self, rows: Rows) -> Rows:
+    def sharing_a_clip_with(self, rows: Ints) -> Ints:
         """Every row that names one of these rows' clips."""
         count = len(self.paths)
         suspects = np.arange(count) if count <= _FEW_ROWS else self._namesakes(rows)
         identities = self.identities(suspects)
         return suspects[np.isin(identities, identities[np.searchsorted(suspects, rows)])]
 
-    def _namesakes(self, rows: Rows) -> Rows:
+    def _namesakes(self, rows: Ints) -> Ints:
         """These rows, and those whose files are named like theirs. No file is touched."""
         names = split_last(self.paths.take(rows), "/")[1]
         # Comparing a fixed number of last bytes is far cheaper than finding every file's name.
@@ -105,17 +100,10 @@ class ClipPaths:
         folders, files = split_last(self.paths.take(suspects), "/")
         is_suspect = pc.is_in(files, names)
         if is_suspect.true_count > _MANY_NAMESAKES:  # Perhaps each is a mel.npy in its own folder.
-            parents = [place.parent.name for clip in self.clips(rows) for place in clip.places]
+            parents = [place.parent.name for clip in self.at(rows) for place in clip.places]
             usual = pa.array(["", ".", "..", *parents], folders.type)
             is_suspect = pc.and_(is_suspect, pc.is_in(split_last(folders, "/")[1], usual))
         return np.union1d(suspects[np.asarray(is_suspect)], rows)
-
-
-def first_occurrences(rows: Rows, labels: npt.NDArray[np.int64]) -> tuple[Rows, Rows]:
-    """The first row with each label, in order, and for each row the number of its label's first."""
-    _, firsts, numbers = np.unique(labels, return_index=True, return_inverse=True)
-    order = np.argsort(firsts)
-    return rows[firsts[order]], np.argsort(order)[numbers]
 
 
 def split_last(texts: pa.Array, mark: str) -> tuple[pa.Array, pa.Array]:

@@ -1,17 +1,23 @@
 """A corpus of text files: where its parts are, and what its manifests list."""
 
 import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from torchdata_kit.corpora.listing import Listing
 from torchdata_kit.corpora.token_files import ClipFiles, read_vocab
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack.format import split_name
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
 from torchdata_kit.storage.reading import is_file, listing
+from torchdata_kit.tables.cells import values_at
+from torchdata_kit.tables.columns import value_numbers
 from torchdata_kit.tables.reading import read_table
+from torchdata_kit.tensors import Ints
 
 VOCAB_NAME = "vocab.txt"
 _USUAL_SPLITS = ("train", "validation", "test")
@@ -102,6 +108,25 @@ def as_corpus(source: "PathLike | Location | TextCorpus", options: StorageOption
 
 def corpus_root(corpus: TextCorpus) -> Location:
     return corpus._root
+
+
+@dataclass(frozen=True)
+class ClipIds:
+    """The ``ClipPlaces`` of a text corpus, whose clips are known by their ids."""
+
+    ids: pa.ChunkedArray
+
+    def at(self, rows: Ints) -> list[str]:
+        return values_at(self.ids, rows)
+
+    def identities(self, rows: Ints) -> Ints:
+        return value_numbers(self.ids.take(rows))
+
+
+def list_corpus(corpus: TextCorpus, splits: Sequence[str]) -> Listing[ClipIds]:
+    """The rows of these splits, with the columns ``id``, ``split`` and ``frames``."""
+    rows = pa.concat_tables([read_manifest(corpus, split) for split in splits]).combine_chunks()
+    return Listing(str(corpus._root), rows, ClipIds(rows["id"]))
 
 
 def read_manifest(corpus: TextCorpus, split: str) -> pa.Table:

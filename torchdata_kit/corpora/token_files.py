@@ -24,14 +24,14 @@ _NO_TEXT = np.empty(0, np.int64)
 
 @dataclass(frozen=True)
 class ClipFiles:
-    """Reads a corpus's clips by id. It is small enough to send with every task."""
+    """The ``Loader`` of a text corpus, whose clips are ids. It is small, as every task has it."""
 
     codes_folder: Location
     phonemes_folder: Location | None
     vocab: dict[str, int]
 
-    def codes_file(self, id: str) -> Location:
-        return self.codes_folder / f"{id}.txt"
+    def name(self, id: str) -> str:
+        return str(self.codes_folder / f"{id}.txt")
 
     def files(self, id: str) -> list[Location]:
         """The codes' file, then the phonemes'. An id that leads outside the corpus has none."""

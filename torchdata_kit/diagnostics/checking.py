@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
+from torchdata_kit.corpora.identify import as_manifest, identify
 from torchdata_kit.corpora.item_columns import durations_of
 from torchdata_kit.corpora.manifests import read_manifest
 from torchdata_kit.corpora.paths import PathMap
@@ -22,17 +23,17 @@ from torchdata_kit.diagnostics.fitted_config import (
     config_for_pack,
     contents_of,
     describe,
-    identify,
 )
 from torchdata_kit.diagnostics.inspection import Findings
 from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
 from torchdata_kit.jobs import check_executor
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
-from torchdata_kit.pack.index import open_pack, read_header
+from torchdata_kit.pack.opening import open_pack, read_header
 from torchdata_kit.pack.reader import damaged_files
 from torchdata_kit.pack.rows import split_sizes
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
 from torchdata_kit.storage.location import StorageOptions
+from torchdata_kit.tables.columns import value_numbers
 
 _PERCENTILES = {"min": 0, "5%": 5, "25%": 25, "50%": 50, "75%": 75, "95%": 95, "max": 100}
 
@@ -69,12 +70,13 @@ def check(
     given = None if config is None else checked_config(config)
 
     form, source = identify(source, storage_options)
-    if form == "corpus":
+    if form == "text corpus":
         report = CheckReport(str(corpus_root(source)), "codec corpus")
         config = given or config_for_corpus(source)
         findings = inspection.inspect_corpus(source, config, executor)
-    elif form == "manifest":
-        manifest = read_manifest([source], recipe is not None, path_map, "skip", storage_options)
+    elif form != "pack":
+        manifests = [as_manifest(form, source)]
+        manifest = read_manifest(manifests, recipe is not None, path_map, "skip", storage_options)
         report = CheckReport(manifest.where, "mel manifest")
         config, findings = None, inspection.inspect_manifest(manifest, recipe, executor)
     else:
@@ -83,14 +85,14 @@ def check(
         report = CheckReport(str(source), f"{contents} pack", checksums=len(header.files) + 1)
         if damaged := damaged_files(source, header, executor):
             return replace(report, damaged_files=tuple(damaged))
-        header, index = open_pack(source)
+        index = open_pack(source)
         if contents == "codec":
-            config = given or config_for_pack(header, index)
-            findings = inspection.inspect_codec_pack(source, header, index, config)
+            config = given or config_for_pack(index)
+            findings = inspection.inspect_codec_pack(source, index, config)
         elif contents == "mel":
             config, findings = None, inspection.inspect_mel_pack(source, index, recipe)
         else:
-            config, findings = None, inspection.inspect_other_pack(header, index)
+            config, findings = None, inspection.inspect_other_pack(index)
 
     report = _with_findings(report, findings)
     if config and not given:
@@ -113,7 +115,7 @@ def _with_findings(report: CheckReport, findings: Findings) -> CheckReport:
     is_good[list(findings.faults)] = False
     frames, bad_rows = findings.frames[is_good], rows.select(["id", "split"]).filter(~is_good)
     causes = [findings.faults[row] for row in sorted(findings.faults)]
-    ids, splits = _numbers(rows["id"]), _numbers(rows["split"])
+    ids, splits = value_numbers(rows["id"]), value_numbers(rows["split"])
     if findings.clips is None:
         clips, is_repeated = ids, _has_several(ids * len(rows) + splits, np.arange(len(rows)))
     else:  # A clip's several captions are no repeats.
@@ -155,11 +157,6 @@ def _training_lengths(
     if split:
         is_wanted &= np.asarray(pc.equal(findings.rows["split"], split).fill_null(False))
     return findings.frames[is_wanted]
-
-
-def _numbers(column: pa.ChunkedArray) -> NDArray[np.int64]:
-    """Equal numbers for equal values."""
-    return np.asarray(pc.index_in(column, pc.unique(column)), np.int64)
 
 
 def _has_several(keys: NDArray[np.int64], values: NDArray[np.int64]) -> NDArray[np.bool_]:

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from torchdata_kit.codec.config import CodecConfig, layout_of
+from torchdata_kit.codec.config import CodecConfig
+from torchdata_kit.codec.masking import layout_of
 from torchdata_kit.codec.sequences import loss_mask, parse_sequence
 from torchdata_kit.diagnostics.printable import printable
 from torchdata_kit.errors import DataError

@@ -1,43 +1,22 @@
-"""What kind of data a source holds, and which codec settings fit it."""
+"""What kind of data a pack holds, and which codec settings fit a pack or a corpus."""
 
 import contextlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from torchdata_kit.codec.config import CodecConfig
 from torchdata_kit.codec.stored import check_is_codec
-from torchdata_kit.corpora.manifests import is_frame
-from torchdata_kit.corpora.text_corpus import TextCorpus, as_corpus, clip_files, read_manifest
+from torchdata_kit.corpora.text_corpus import TextCorpus, clip_files, read_manifest
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import Header
-from torchdata_kit.pack.index import is_pack
-from torchdata_kit.pack.reader import pack_location
-from torchdata_kit.storage.location import StorageOptions
-from torchdata_kit.storage.reading import listing
+from torchdata_kit.pack.index import PackIndex
 
 _SAMPLE_CLIPS = 64
 _MOST_CODEBOOKS = 64
 _UNFILTERED = {"audio_min_length": 0, "text_min_length": 0, "drop_long": False}
-
-
-def identify(source: Any, options: StorageOptions) -> tuple[str, Any]:
-    """``"corpus"`` and a ``TextCorpus``, ``"pack"`` and its folder, or ``"manifest"`` and it."""
-    if is_frame(source):
-        return "manifest", source
-    if isinstance(source, TextCorpus):
-        return "corpus", as_corpus(source, options)
-    location = pack_location(source, options)
-    if is_pack(location):
-        return "pack", location
-    entries = listing(location)
-    has_codes = any(name.startswith("encodec") and size is None for name, size in entries.items())
-    if has_codes or {"manifest", "vocab.txt"} <= entries.keys():
-        return "corpus", as_corpus(location, options)
-    return "manifest", location
 
 
 def contents_of(header: Header) -> str:
@@ -48,10 +27,12 @@ def contents_of(header: Header) -> str:
     return "mel" if "mel" in header.fields else "arrays"
 
 
-def config_for_pack(header: Header, index: pa.Table) -> CodecConfig:
+def config_for_pack(index: PackIndex) -> CodecConfig:
     """A config without filters that takes the usual item of a codec pack."""
-    top_text = int(np.max(index["text.max"])) if "text" in header.fields else 0
-    return _config(header.metadata, index["codes.dim0"], index["codes.max"], top_text)
+    codebooks, top_codes = index.shapes("codes")[:, 0], index.extremes("codes")[1]
+    return _config(
+        index.header.metadata, codebooks, top_codes, int(index.extremes("text")[1].max())
+    )
 
 
 def config_for_corpus(source: TextCorpus) -> CodecConfig:

@@ -8,17 +8,17 @@ import numpy as np
 from torchdata_kit.batching.indices import epoch_indices
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
+from torchdata_kit.corpora.identify import identify
 from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.diagnostics.fitted_config import (
     config_for_corpus,
     config_for_pack,
     contents_of,
-    identify,
 )
 from torchdata_kit.errors import ConfigError, DataError, require_extra
 from torchdata_kit.mel.dataset import MelSpecDataset
 from torchdata_kit.mel.recipes import MelRecipe
-from torchdata_kit.pack.index import open_pack, read_header
+from torchdata_kit.pack.opening import open_pack, read_header
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tensors import to_numpy
@@ -90,10 +90,10 @@ def _dataset(
 ) -> CodecMaskDataset | MelSpecDataset:
     form, source = identify(source, options)
     contents = contents_of(read_header(source)) if form == "pack" else form
-    if contents in ("codec", "corpus"):
+    if contents in ("codec", "text corpus"):
         if config is None:
             is_pack = form == "pack"
-            config = config_for_pack(*open_pack(source)) if is_pack else config_for_corpus(source)
+            config = config_for_pack(open_pack(source)) if is_pack else config_for_corpus(source)
         return CodecMaskDataset(source, split or "train", config)
     if contents == "arrays":
         raise DataError(f"{source} holds neither codes nor mels, so there is nothing to draw.")

@@ -1,7 +1,7 @@
 """Batches of mel spectrograms with their captions."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -10,24 +10,26 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchdata_kit.audio.waves import as_float, check_samples
 from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
-from torchdata_kit.batching.dataset import BatchedDataset
+from torchdata_kit.batching.dataset import BatchedDataset, Built
 from torchdata_kit.batching.keys import Keys, uniforms
-from torchdata_kit.batching.source import Record, as_sources
-from torchdata_kit.batching.transforms import LongerItemError, Transform
+from torchdata_kit.batching.padding import collate_crops
+from torchdata_kit.batching.ragged_batch import RaggedBatch
+from torchdata_kit.batching.source import FileSource
+from torchdata_kit.batching.transforms import Transform, check_function
+from torchdata_kit.corpora.identify import as_sources
 from torchdata_kit.corpora.item_columns import TEXTS, durations_of
 from torchdata_kit.corpora.paths import PathMap, checked_path_map
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
-from torchdata_kit.mel import npy
-from torchdata_kit.mel.clips import ClipReader
+from torchdata_kit.mel.expectation import MelExpectation
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
-from torchdata_kit.mel.sources import FileSource, MelSource, Opener
-from torchdata_kit.pack.arrays import checked_cache
-from torchdata_kit.pack.shards import checked_arrays
+from torchdata_kit.mel.sources import MelSource, Opener
+from torchdata_kit.mel.transforms import MelFunctions
+from torchdata_kit.pack.store import checked_cache
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import StorageOptions
+from torchdata_kit.tensors import Ints
 
 # Silence in Make-An-Audio's mels, for files whose recipe nobody named.
 _USUAL_SILENCE = -5.0
@@ -89,7 +91,8 @@ class MelSpecDataset(BatchedDataset):
         cache: Cache | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        super().__init__(split, columns, transform, seed, on_error)
+        super().__init__(split, columns, seed, on_error)
+        check_function("transform", transform, "record")
         if collate is not None and not (
             isinstance(collate, LengthCollate) and collate.axis in (-1, 1)
         ):
@@ -114,7 +117,8 @@ class MelSpecDataset(BatchedDataset):
         sources = list(map(opener.open, as_sources(source)))
         self._recipe = _shared_recipe(sources)
         _check_bands(sources)
-        self._use(sources)
+        functions = MelFunctions(transform, MelExpectation(self._recipe))
+        self._use(sources, None if transform is None else functions, TEXTS)
         silence = self._recipe.silence if self._recipe else _USUAL_SILENCE
         self._mels: LengthCollate = collate or PadCollate(silence)
         self._mels._check([], torch.float32)
@@ -125,7 +129,7 @@ class MelSpecDataset(BatchedDataset):
         """How the mels were made, if that was given or a pack remembers it."""
         return self._recipe
 
-    def ordered_indices(self) -> NDArray[np.int64]:
+    def ordered_indices(self) -> Ints:
         """Indices, shortest item first: by ``duration`` if all have one, and else by frames."""
         durations = self._durations()
         return np.argsort(self.frames if durations is None else durations, kind="stable")
@@ -134,7 +138,7 @@ class MelSpecDataset(BatchedDataset):
         durations = self._selection.gather(lambda source, rows: durations_of(source.table, rows))
         return None if np.isnan(durations).any() else durations
 
-    def _widths(self, frames: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _widths(self, frames: Ints) -> Ints:
         return self._mels.width(np.minimum(frames, self._max_frames or frames))
 
     def _seconds(self) -> float | None:
@@ -148,71 +152,37 @@ class MelSpecDataset(BatchedDataset):
                 return int(self.frames.sum()) / self._recipe.frame_rate
         return None
 
-    def _editable(self, record: Record) -> Record:
-        if self._recipe and _has_audio(record):
-            return {"audio": record["audio"].copy(), "sample_rate": self._recipe.sample_rate}
-        return {"mel": np.array(record["mel"], np.float32, order="C")}
+    def _random_settings(self) -> object:
+        return self._max_frames, self._crops_at_random, self._dropout
 
-    def _accept(self, record: Record, stored: Record) -> Record:
-        key = "audio" if _has_audio(stored) else "mel"
-        if missing := [name for name in (key, *TEXTS) if name not in record]:
-            raise ConfigError(f"transform must keep the record's {missing[0]!r}.")
-        if wrong := [name for name in TEXTS if not isinstance(record[name], str)]:
-            raise DataError(f"{wrong[0]} is {record[wrong[0]]!r:.50}, which is not a string.")
-        values = checked_arrays({key: record[key]}, "the record")[key]
-        if key == "audio" and self._recipe:
-            rate = self._recipe.sample_rate
-            if values.ndim != 1 or record.get("sample_rate", rate) != rate:
-                raise DataError(f"the audio must stay one channel at {rate} Hz.")
-            check_samples(values := as_float(values))
-            record.pop("mel", None)
-        else:
-            values = values.reshape(npy.mel_shape(values.shape)).astype(np.float32)
-            values = npy.checked_values(values)
-        if values.shape[-1] > stored[key].shape[-1]:
-            raise LongerItemError(stored[key].shape[-1], values.shape[-1])
-        return {**record, key: values}
+    def _build(self, batch: RaggedBatch, keys: Keys) -> Built:
+        return self._build_with(batch, keys, self._max_frames, self._dropout)
 
-    def _build(
-        self, records: list[Record], keys: Keys
-    ) -> tuple[dict[str, Any], Callable[[], list[Item]]]:
-        views = self._views(records, keys, self._max_frames, self._dropout)
+    def _build_with(
+        self, batch: RaggedBatch, keys: Keys, max_frames: int | None, dropout: float
+    ) -> Built:
+        # An item's first random number decides its dropout, and the second where it is cropped.
+        mels, texts = batch.arrays["mel"], {name: batch.columns[name] for name in TEXTS}
+        lengths = np.minimum(mels.lengths, max_frames) if max_frames else mels.lengths
+        starts = np.zeros(len(keys), np.int64)
+        if self._crops_at_random:
+            starts[:] = uniforms(keys, 1, 1)[:, 0] * (mels.lengths - lengths + 1)
+        if dropout:
+            kept = (uniforms(keys, 0, 1)[:, 0] >= dropout).tolist()
+            for name in ("caption", "struct_caption"):
+                texts[name] = [text * keep for text, keep in zip(texts[name], kept, strict=True)]
 
         def items() -> list[Item]:
-            return [{**view, "mel": torch.from_numpy(owned(view["mel"]))} for view in views]
+            # Each is a copy, so that keeping an item keeps no file and no batch.
+            crops = (m[:, a : a + n] for m, a, n in zip(mels.views(), starts, lengths, strict=True))
+            return [
+                {"mel": torch.from_numpy(np.array(crop, np.float32, order="C"))}
+                | {name: values[place] for name, values in texts.items()}
+                for place, crop in enumerate(crops)
+            ]
 
-        return self.collate._join(views), items
-
-    def _views(
-        self, records: list[Record], keys: Keys, max_frames: int | None, dropout: float
-    ) -> list[Item]:
-        """The items, with mels that may still be read-only views of storage."""
-        draws = np.ones((2, len(records)))
-        if dropout or self._crops_at_random:
-            draws = uniforms(keys, 2)
-        views = []
-        for record, keep, start in zip(records, *draws.tolist(), strict=True):
-            has_audio = _has_audio(record)
-            mel = ClipReader(self._recipe).mel_of(record["audio"]) if has_audio else record["mel"]
-            if max_frames and (spare := mel.shape[1] - max_frames) > 0:
-                start = int(start * (spare + 1)) if self._crops_at_random else 0
-                mel = mel[:, start : start + max_frames]
-            caption, struct = (
-                ("", "") if keep < dropout else (record["caption"], record["struct_caption"])
-            )
-            views.append(
-                {"mel": mel, "caption": caption, "struct_caption": struct, "name": record["name"]}
-            )
-        return views
-
-
-def owned(mel: npy.Mel) -> NDArray[np.float32]:
-    """A float32 copy, so that keeping an item keeps no file and no batch."""
-    return np.array(mel, np.float32, order="C")
-
-
-def _has_audio(record: Record) -> bool:
-    return type(record.get("mel")) is not np.ndarray  # A manifest may have a column of that name.
+        mel, mel_lens = collate_crops(self._mels, mels, starts, lengths)
+        return {"mel": mel, "mel_lens": mel_lens, **texts}, items
 
 
 def _check_bands(sources: Sequence[MelSource]) -> None:

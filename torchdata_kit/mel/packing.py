@@ -1,30 +1,32 @@
 """Pack mels from manifests, audio files or records."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from torchdata_kit.audio.clips import Clip
-from torchdata_kit.corpora.item_columns import stored_clips
-from torchdata_kit.corpora.manifests import PATHS, Manifest, is_frame, read_manifest
-from torchdata_kit.corpora.paths import PathMap, Rows, first_occurrences, without_secrets
+from torchdata_kit.audio.waves import mono
+from torchdata_kit.corpora.identify import Form, as_manifest, identify
+from torchdata_kit.corpora.listing import SAMPLE_CLIPS, Converted, in_batches, sample_of
+from torchdata_kit.corpora.manifests import PATHS, Manifest, read_manifest
+from torchdata_kit.corpora.paths import PathMap, without_secrets
+from torchdata_kit.corpora.records import RecordClip, RecordLoader
 from torchdata_kit.errors import ConfigError, DataError, require_choice
 from torchdata_kit.mel import npy
-from torchdata_kit.mel.clips import SAMPLE_CLIPS, ClipReader, fitted_reader, sample_of
+from torchdata_kit.mel.expectation import MelExpectation
+from torchdata_kit.mel.files import MelFiles
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
-from torchdata_kit.mel.records import RecordClip, Records
-from torchdata_kit.pack.format import POSITION
+from torchdata_kit.mel.records import MelRecords
 from torchdata_kit.pack.job import PackJob, check_apart
-from torchdata_kit.pack.reader import Pack, names_a_pack
+from torchdata_kit.pack.reader import Pack, index_of
 from torchdata_kit.pack.report import PackReport
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
+from torchdata_kit.tensors import Ints
 
 _FLOAT16_ERROR = 0.008
 
@@ -54,37 +56,28 @@ def pack_mels(
     require_choice("dtype", dtype, ("float32", "float16"))
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
-    sources = source if isinstance(source, (list, tuple)) and source else [source]
-    positions = None
-    if any(names_a_pack(each, storage_options) for each in sources):
-        if len(sources) > 1:
-            raise ConfigError("Packs are not joined here. Pack each source, then use merge_packs.")
-        (pack,) = sources
-        pack = pack if isinstance(pack, Pack) else Pack(pack, storage_options=storage_options)
-        recipe = stored_recipe(pack.metadata, recipe, pack)
-        if "mel.offset" not in pack.index:
+    sources, positions = _identified(source, storage_options), None
+    form, first = sources[0]
+    if form == "pack":
+        pack = source if isinstance(source, Pack) else Pack(first)
+        recipe, index = stored_recipe(pack.metadata, recipe, pack), index_of(pack)
+        if "mel" not in index.header.fields:
             raise DataError(f"{pack} has no array named mel.")
-        records = Records(pack, False, stored_clips(pack.index))
-        positions = pack.index[POSITION].to_numpy()  # They decide the splits and the randomness.
-        rows, clips = _store_records(job, records, recipe, dtype)
-    elif all(isinstance(each, (str, os.PathLike)) or is_frame(each) for each in sources):
-        for each in sources:
-            if not is_frame(each):
-                check_apart(Location.of(each), folder)
-        manifest = read_manifest(sources, recipe is not None, path_map, on_error, storage_options)
-        rows, clips = _store_files(job, manifest, recipe, dtype)
-    elif isinstance(source, Mapping) or not (
-        isinstance(source, Iterable) or hasattr(source, "__getitem__")
-    ):
-        raise ConfigError(
-            "source must be a manifest, a folder, a DataFrame or an iterable of records, "
-            f"but is a {type(source).__name__}."
-        )
+        reader = MelRecords(prefers_audio=False, identities=index.clip_numbers("mel"))
+        positions = index.positions  # They decide the splits and the randomness.
+        rows, clips = _store_records(job, reader, pack, recipe, dtype)
+    elif form == "records":
+        reader = MelRecords(prefers_audio=recipe is not None)
+        rows, clips = _store_records(job, reader, source, recipe, dtype)
     else:
-        rows, clips = _store_records(job, Records(source, recipe is not None), recipe, dtype)
-    bands = np.unique(job.column("mel.dim0"))
+        manifests = [as_manifest(*each) for each in sources]
+        for location in (each for each in manifests if isinstance(each, Location)):
+            check_apart(location, folder)
+        manifest = read_manifest(manifests, recipe is not None, path_map, on_error, storage_options)
+        rows, clips = _store_files(job, manifest, recipe, dtype)
+    bands = np.unique(job.shapes("mel", 2)[:, 0])
     if len(bands := bands[bands > 0]) > 1:  # No clip of the sample could be read.
-        raise DataError(f"The mels differ in their number of bands: {bands[:5].astype(int)}.")
+        raise DataError(f"The mels differ in their number of bands: {bands[:5]}.")
     rows = rows.drop_columns(["name"])  # It is the id.
     for place, name in enumerate(("id", "split")):
         rows = rows.set_column(place, name, rows[name].cast(pa.string()))
@@ -92,62 +85,29 @@ def pack_mels(
     return job.finish("mel", metadata, rows, clips, positions)
 
 
-@dataclass(frozen=True)
-class _FileLoader:
-    reader: ClipReader
-    dtype: str
-
-    def load(self, clips: Sequence[Clip]) -> list[Arrays | DataError]:
-        return list(map(self._arrays, clips, self.reader.read(clips)))
-
-    def _arrays(self, clip: Clip, values: npy.Mel | DataError) -> Arrays | DataError:
-        if isinstance(values, DataError):
-            return values
-        mel = self.reader.mel_of(values) if clip.is_audio else values
-        return {"mel": _narrowed(mel, self.dtype, clip)}
-
-    def files(self, clip: Clip) -> Iterable[Location]:
-        return clip.places
-
-    def name(self, clip: Clip) -> str:
-        return str(clip)
-
-
-@dataclass(frozen=True)
-class _RecordLoader:
-    reader: ClipReader
-    dtype: str
-
-    def load(self, clips: Sequence[RecordClip]) -> list[Arrays | DataError]:
-        return list(map(self._arrays, clips))
-
-    def _arrays(self, clip: RecordClip) -> Arrays | DataError:
-        try:
-            arrays = clip.load(self.reader)
-        except DataError as error:
-            return error
-        return {**arrays, "mel": _narrowed(arrays["mel"], self.dtype, clip)}
-
-    def files(self, clip: RecordClip) -> Iterable[Location]:
-        return ()
-
-    def name(self, clip: RecordClip) -> str:
-        return str(clip)
+def _identified(source: Any, options: StorageOptions) -> list[tuple[Form, Any]]:
+    """A list is several sources if it starts with a location or a DataFrame, or else records."""
+    is_list = isinstance(source, (list, tuple)) and source and not isinstance(source[0], Mapping)
+    if not is_list or identify(source[0], options)[0] == "records":
+        return [identify(source, options)]
+    sources = [identify(each, options) for each in source]
+    if len(sources) > 1 and any(form == "pack" for form, _ in sources):
+        raise ConfigError("Packs are not joined here. Pack each source, then use merge_packs.")
+    return sources
 
 
 def _store_files(
     job: PackJob, manifest: Manifest, recipe: MelRecipe | None, dtype: str
-) -> tuple[pa.Table, Rows]:
-    paths, everything = manifest.paths, np.arange(len(manifest.rows))
-    firsts, numbers = first_occurrences(everything, paths.identities(everything))
-    reader = fitted_reader(paths, recipe)
+) -> tuple[pa.Table, Ints]:
+    (firsts, numbers), files = manifest.distinct(), MelFiles.of(manifest.clips, recipe)
     # A guess from a few headers is enough to divide the work, and saves a request for each clip.
-    sample = paths.clips(firsts[sample_of(len(firsts))])
-    sizes = [each[0] * each[1] for each in reader.shapes(sample) if not isinstance(each, DataError)]
+    sample = manifest.clips.at(firsts[sample_of(len(firsts))])
+    sizes = [bands * frames for bands, frames in files.readable_shapes(sample)]
     size = int(np.mean(sizes or [1 << 16])) * np.dtype(dtype).itemsize
-    clips = ((clip, size) for batch in paths.in_batches(firsts) for clip in batch)
+    clips = ((clip, size) for batch in in_batches(manifest.clips, firsts) for clip in batch)
     reads = [place for clip in sample for place in clip.places]
-    job.store(_FileLoader(reader, dtype), clips, total=len(firsts), reads=reads)
+    loader = Converted(files, partial(_as_stored, files.expectation, dtype))
+    job.store(loader, clips, total=len(firsts), reads=reads)
 
     rows = manifest.rows
     for place, name in enumerate(rows.column_names):
@@ -157,20 +117,37 @@ def _store_files(
 
 
 def _store_records(
-    job: PackJob, records: Records, recipe: MelRecipe | None, dtype: str
-) -> tuple[pa.Table, Rows]:
-    clips = iter(records)
+    job: PackJob, reader: MelRecords, records: Iterable[Any], recipe: MelRecipe | None, dtype: str
+) -> tuple[pa.Table, Ints]:
+    clips = reader.clips(records, job.report)
     sample = list(islice(clips, SAMPLE_CLIPS))
     shapes = [clip.arrays["mel"].shape for clip in sample if "mel" in clip.arrays]
-    reader = ClipReader(recipe, recipe.n_mels if recipe else npy.usual_bands(shapes))
+    convert = partial(_record_as_stored, MelExpectation.of(recipe, shapes), dtype)
 
     def size(clip: RecordClip) -> int:
         # A wave is about four times the size of its mel.
         shrinks = {"audio": 4, "mel": 4 // np.dtype(dtype).itemsize}
         return sum(4 * array.size // shrinks.get(key, 1) for key, array in clip.arrays.items())
 
-    job.store(_RecordLoader(reader, dtype), ((clip, size(clip)) for clip in chain(sample, clips)))
-    return records.rows(), np.array(records.clip_numbers, np.int64)
+    sized = ((clip, size(clip)) for clip in chain(sample, clips))
+    job.store(Converted(RecordLoader(), convert), sized)
+    return reader.rows(), reader.clip_numbers()
+
+
+def _record_as_stored(expectation: MelExpectation, dtype: str, arrays: Arrays, name: str) -> Arrays:
+    arrays = dict(arrays)
+    if "mel" in arrays:
+        arrays["mel"] = expectation.checked(arrays["mel"])
+    else:
+        rates = int(arrays.pop("sample_rate")[0]), expectation.required_recipe().sample_rate
+        arrays["audio"] = mono(arrays["audio"], *rates)
+    return _as_stored(expectation, dtype, arrays, name)
+
+
+def _as_stored(expectation: MelExpectation, dtype: str, arrays: Arrays, name: str) -> Arrays:
+    """A clip's arrays, with a mel of the pack's dtype in place of its audio."""
+    stored = {key: each for key, each in expectation.with_mel(arrays).items() if key != "audio"}
+    return stored | {"mel": _narrowed(stored["mel"], dtype, name)}
 
 
 def _narrowed(mel: npy.Mel, dtype: str, where: object) -> npy.Mel:

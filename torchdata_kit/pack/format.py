@@ -8,7 +8,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
+import numpy as np
+
 from torchdata_kit.errors import DataError
+from torchdata_kit.pack.ragged import Order
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import read_chunks
 from torchdata_kit.tables.text import decode, parse_json
@@ -27,11 +30,9 @@ SHARD_BYTES = 64 << 20
 VALUES_START = 128
 """The size of a shard file's ``.npy`` header."""
 
-SHARD, POSITION = "pack.shard", "pack.position"
-
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 # Integers are tokens, which are cut along time: so time is their slowest axis.
-_ORDERS = {
+_ORDERS: dict[str, Any] = {
     "bool": "F",
     **{f"{sign}int{bits}": "F" for sign in ("", "u") for bits in (8, 16, 32, 64)},
     **{f"float{bits}": "C" for bits in (16, 32, 64)},
@@ -74,6 +75,19 @@ class ShardFile(File):
     def name(self) -> str:
         return f"shard-{self.digest}.npy"
 
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        """The dtype of its values, which are little-endian on every machine."""
+        return np.dtype(np.dtype(self.dtype).newbyteorder("<").str)
+
+    @property
+    def values(self) -> int:
+        """How many values it holds."""
+        count, rest = divmod(self.size - VALUES_START, self.stored_dtype.itemsize)
+        if rest:
+            raise ValueError(f"{self.name} does not hold whole values of {self.dtype}")
+        return count
+
 
 Shard = Mapping[str, ShardFile]
 
@@ -84,7 +98,7 @@ class Field:
 
     dtype: str
     ndim: int
-    order: str
+    order: Order
 
     @staticmethod
     def of(dtype: str, ndim: int) -> "Field":
@@ -165,20 +179,6 @@ def parse_shard(entries: Mapping[str, Any], fields: Mapping[str, Field]) -> Shar
         if _ORDERS[file.dtype] != field.order:
             raise ValueError(f"{file.name} is {file.dtype}, but its field is {field.dtype}")
     return shard
-
-
-def storage_columns(fields: Mapping[str, Field]) -> list[str]:
-    """The index columns that say where items are stored."""
-    columns = [SHARD]
-    for name, field in fields.items():
-        columns += [f"{name}.{part}" for part in ("offset", "crc32", "min", "max")]
-        columns += shape_columns(name, field)
-    return columns
-
-
-def shape_columns(name: str, field: Field) -> list[str]:
-    """The index columns that hold an array's shape. Time is the last axis."""
-    return [*(f"{name}.dim{axis}" for axis in range(field.ndim - 1)), f"{name}.length"]
 
 
 def staged_index(pack: Location, index: File) -> Location:

@@ -1,162 +1,184 @@
-"""A pack's index: put together from rows and shards, and read back with its header."""
+"""A pack's index. No other code spells the columns that say where items are stored.
 
-import contextlib
+Beside ``id``, ``split`` and the user's columns, a row has ``pack.position`` and ``pack.shard``.
+For each array, such as ``codes``, it has ``codes.offset``, ``codes.crc32``, ``codes.min``,
+``codes.max``, and the shape: ``codes.dim0``, ..., ``codes.length``. Time is the last axis.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
-from torchdata_kit.pack.format import (
-    HEADER_NAME,
-    INDEX_NAME,
-    POSITION,
-    SHARD,
-    SHARD_NAME,
-    UNFINISHED,
-    VALUES_START,
-    File,
-    Header,
-    ShardFile,
-    shape_columns,
-    staged_index,
-    storage_columns,
-)
-from torchdata_kit.pack.shards import Stored
-from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.reading import is_file, listing, read, read_each, size
+from torchdata_kit.pack.format import Field, Header
+from torchdata_kit.tensors import Ints
+
+SHARD, CRC32, OFFSET, SHAPE = range(4)
+"""The columns of ``PackIndex.places``. The shape takes all that are left."""
+
+_SHARD, _POSITION = "pack.shard", "pack.position"
+_STORAGE_PART = re.compile(r"\.(offset|crc32|min|max|length|dim[0-9]+)\Z")
 
 
-def build_index(rows: pa.Table, stored: Stored, clips: pa.Array | None = None) -> pa.Table:
-    """Put beside each row where its arrays are: those of stored item ``clips[row]``, if given."""
-    places = pa.concat_tables(stored.tables)
-    if clips is not None:
-        places = places.take(clips)
-    if taken := sorted({*places.column_names, *stored.fields}.intersection(rows.column_names)):
-        raise DataError(f"The column name {taken[0]!r} is taken by the pack's arrays. Rename it.")
-    return pa.table([*rows.columns, *places.columns], [*rows.column_names, *places.column_names])
+class WrittenArrays(NamedTuple):
+    """What the index keeps of one field of one shard. Each member has a row for each item."""
+
+    offset: NDArray[Any]
+    crc32: NDArray[Any]
+    min: NDArray[Any]
+    max: NDArray[Any]
+    shapes: NDArray[Any]
 
 
-def item_columns(header: Header, index: pa.Table) -> pa.Table:
-    """The index without the columns that only say where things are stored."""
-    ours = [name for name in index.column_names if name.startswith("pack.")]
-    return index.drop_columns(list({*ours, *storage_columns(header.fields)}))
+@dataclass(frozen=True)
+class PackIndex:
+    """Rows of a pack's index, with the header that says what they mean."""
+
+    header: Header
+    table: pa.Table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def take(self, rows: Ints) -> "PackIndex":
+        """The index of these ascending rows alone."""
+        return PackIndex(self.header, take_rows(self.table, rows))
+
+    @property
+    def positions(self) -> Ints:
+        """Each row's place in its split when it was first written, which keys its randomness."""
+        return np.asarray(self.table[_POSITION], np.int64)
+
+    def item_columns(self) -> pa.Table:
+        """The columns that describe items, without those that say where they are stored."""
+        ours = [name for name in self.table.column_names if name.startswith("pack.")]
+        return self.table.drop_columns(list({*ours, *_storage_columns(self.header.fields)}))
+
+    def shapes(self, name: str) -> Ints:
+        """``[rows, axes]``: the shape of each row's array."""
+        return stored_shapes(self.table, name, self.header.fields[name])
+
+    def lengths(self, name: str) -> Ints:
+        """How long the last axis of each row's array is. It is 0 if the pack has no such array."""
+        if name not in self.header.fields:
+            return np.zeros(len(self), np.int64)
+        return np.asarray(self.table[f"{name}.length"], np.int64)
+
+    def extremes(self, name: str) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The least and the greatest value of each row's array, or 0 if there is none."""
+        if name not in self.header.fields:
+            return self.lengths(name), self.lengths(name)
+        return np.asarray(self.table[f"{name}.min"]), np.asarray(self.table[f"{name}.max"])
+
+    def places(self, name: str) -> NDArray[Any]:
+        """``[rows, 3 + axes]``: the ``SHARD``, ``CRC32``, ``OFFSET`` and shape of each array."""
+        shape = _shape_columns(name, self.header.fields[name].ndim)
+        names = (_SHARD, f"{name}.crc32", f"{name}.offset", *shape)
+        columns = [np.asarray(self.table[each]) for each in names]
+        is_narrow = all(column.max(initial=0) < 1 << 32 for column in columns)
+        return np.stack(columns, 1, dtype=np.uint32 if is_narrow else np.int64, casting="unsafe")
+
+    def clip_numbers(self, name: str) -> Ints:
+        """A number for each row, which is equal for rows whose array is stored once for all."""
+        shards, offsets = self.table[_SHARD], self.table[f"{name}.offset"]
+        return np.asarray(np.asarray(shards, np.int64) << 32 | np.asarray(offsets))
+
+    def validate(self) -> None:
+        """Raise a ``ValueError`` unless the columns are right and each array is inside its file."""
+        for name in ("id", "split", _POSITION, *_storage_columns(self.header.fields)):
+            _check_column(self.table, name)
+        shards = self.header.shards
+        rooms = {n: np.array([each[n].values for each in shards]) for n in self.header.fields}
+        for rows in self.table.to_batches(1 << 16):
+            numbers = rows[_SHARD].to_numpy()
+            if not len(rows) or numbers.min() < 0 or numbers.max() >= len(shards):
+                raise ValueError("it names a shard that is not there")
+            for name, field in self.header.fields.items():
+                columns = [f"{name}.offset", *_shape_columns(name, field.ndim)]
+                sizes = np.array([rows[each].to_numpy() for each in columns], float)  # No overflow.
+                if sizes.min() < 0 or (sizes[0] + sizes[1:].prod(0) > rooms[name][numbers]).any():
+                    raise ValueError(f"it places an array {name!r} outside its shard")
 
 
-def is_pack(folder: Location) -> bool:
-    """Whether a folder holds a pack, finished or not."""
-    if is_file(folder / HEADER_NAME):
-        return True
-    if any(name.startswith(("task-", "index-")) for name in listing(folder / UNFINISHED)):
-        return True
-    return any(map(SHARD_NAME.fullmatch, listing(folder)))
+def storage_table(shard: int, fields: Mapping[str, WrittenArrays]) -> pa.Table:
+    """The storage columns of the items of one shard."""
+    columns: dict[str, NDArray[Any]] = {}
+    for name, (*facts, shapes) in fields.items():
+        names = [*_columns(name), *_shape_columns(name, shapes.shape[1])]
+        columns.update(zip(names, [*facts, *shapes.T], strict=True))
+    return pa.table({_SHARD: np.full(len(shapes), shard), **columns})
 
 
-def open_pack(folder: Location) -> tuple[Header, pa.Table]:
-    """A finished pack's header and index, once its version and its files' sizes are checked."""
-    header = read_header(folder)
-    while True:
-        try:
-            index = _read_index(folder, header)
-            _check_sizes(folder, header)
-            return header, index
-        except DataError:
-            # Perhaps the pack was replaced under our eyes.
-            header, previous = read_header(folder), header
-            if header == previous:
-                raise
+def build_index(rows: pa.Table, positions: Ints, storage: pa.Table) -> pa.Table:
+    """An index, from each item's own columns, its position and its storage columns."""
+    arrays = {array_of_column(name) for name in storage.column_names}
+    if taken := sorted({_POSITION, *storage.column_names, *arrays}.intersection(rows.column_names)):
+        raise DataError(
+            f"The column name {taken[0]!r} is reserved or taken by an array. Rename it."
+        )
+    names = [*rows.column_names, _POSITION, *storage.column_names]
+    return pa.table([*rows.columns, pa.array(positions), *storage.columns], names)
 
 
-def read_header(folder: Location) -> Header:
-    """A finished pack's header, without a look at its other files."""
-    try:
-        return Header.from_bytes(read(folder / HEADER_NAME), folder / HEADER_NAME)
-    except FileNotFoundError as error:
-        if listing(folder):
-            raise DataError(
-                f"{folder} has no {HEADER_NAME}, so it is an unfinished pack, or no pack at all. "
-                "Run the pack job again: it keeps the shards that are done."
-            ) from None
-        raise FileNotFoundError(f"There is no pack at {folder} ({error})") from None
+def stored_shapes(storage: pa.Table, name: str, field: Field) -> Ints:
+    """``[rows, axes]``: the shapes that a table of storage columns gives for an array."""
+    columns = [np.asarray(storage[each]) for each in _shape_columns(name, field.ndim)]
+    return np.stack(columns, 1, dtype=np.int64, casting="unsafe")
 
 
-def read_index_file(folder: Location, index: File) -> bytes | None:
-    """The bytes of an index, wherever a commit has got to, or ``None`` if they are lost."""
-    published = folder / INDEX_NAME
-    # The staged copy is deleted once it is published, which can happen between two reads.
-    for location in (published, staged_index(folder, index), published):
-        with contextlib.suppress(FileNotFoundError):
-            if index.matches([data := read(location, limit=None)]):
-                return data
-    return None
+def with_later_shards(storage: pa.Table, earlier_shards: int) -> pa.Table:
+    """The same rows, for a pack in which so many other shards come first."""
+    return _with_column(storage, _SHARD, storage[_SHARD].to_numpy() + earlier_shards)
 
 
-def _read_index(folder: Location, header: Header) -> pa.Table:
-    where = folder / INDEX_NAME
-    if (data := read_index_file(folder, header.index)) is None:
-        raise DataError(f"{where} is missing or fails its checksum. Copy or pack it again.")
-    try:
-        # Arrow's threads would each keep memory of their own.
-        index = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
-        _check_columns(index, header)
-        _check_places(index, header)
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise DataError(f"{where} is not the index of this pack: {error}.") from None
-    return index
+def with_positions(index: pa.Table, positions: Ints) -> pa.Table:
+    """The same rows, with other positions in their splits."""
+    return _with_column(index, _POSITION, positions)
 
 
-def _check_columns(index: pa.Table, header: Header) -> None:
-    for name in ("id", "split", POSITION, *storage_columns(header.fields)):
-        if index.column_names.count(name) != 1:
-            raise ValueError(f"it needs one column {name!r}")
-        kind = index[name].type
-        if name in ("id", "split"):
-            fits = kind == pa.string()
-        else:
-            fits = pa.types.is_integer(kind) or (
-                name.endswith((".min", ".max")) and pa.types.is_floating(kind)
-            )
-        if not fits or (index[name].null_count and name != "split"):
-            raise ValueError(f"its column {name!r} is {kind}, or has nulls")
+def array_of_column(column: str) -> str:
+    """The array that a storage column of this name would belong to, or else the name itself."""
+    return _STORAGE_PART.sub("", column)
 
 
-def _check_places(index: pa.Table, header: Header) -> None:
-    """Every array lies inside its file, so that no read needs to check that."""
-    rooms = {
-        name: np.array([_value_count(shard[name]) for shard in header.shards])
-        for name in header.fields
-    }
-    for rows in index.to_batches(1 << 16):
-        shards = rows[SHARD].to_numpy()
-        if not len(rows) or shards.min() < 0 or shards.max() >= len(header.shards):
-            raise ValueError("it names a shard that is not there")
-        for name, field in header.fields.items():
-            columns = [f"{name}.offset", *shape_columns(name, field)]
-            numbers = np.array([rows[each].to_numpy() for each in columns], float)  # No overflow.
-            if numbers.min() < 0 or (numbers[0] + numbers[1:].prod(0) > rooms[name][shards]).any():
-                raise ValueError(f"it places an array {name!r} outside its shard")
+def take_rows(table: pa.Table, rows: Ints) -> pa.Table:
+    """Ascending rows of a table. They are not copied if they are most of it, in one run."""
+    if 2 * len(rows) > len(table) and rows[-1] - rows[0] == len(rows) - 1:
+        return table.slice(rows[0], len(rows))
+    return table.take(rows)
 
 
-def _value_count(file: ShardFile) -> int:
-    count, rest = divmod(file.size - VALUES_START, np.dtype(file.dtype).itemsize)
-    if rest:
-        raise ValueError(f"{file.name} does not hold whole values of {file.dtype}")
-    return count
+def _columns(name: str) -> list[str]:
+    return [f"{name}.{part}" for part in WrittenArrays._fields[:-1]]
 
 
-def _check_sizes(folder: Location, header: Header) -> None:
-    sizes: dict[str, int | DataError | None] = {}
-    with contextlib.suppress(PermissionError):  # Not everyone who may read may list.
-        sizes.update(listing(folder))
-    files = header.files
-    unlisted = [name for name in files if not sizes.get(name)]
-    sizes.update(zip(unlisted, read_each([folder / name for name in unlisted], size), strict=True))
-    for name, file in files.items():
-        if not isinstance(found := sizes[name], int):
-            raise DataError(f"{folder / name} is missing. Copy or pack it again.")
-        if found != file.size:
-            fault = "is cut short" if found < file.size else "is too long"
-            raise DataError(
-                f"{folder / name} {fault}: it has {found:,} bytes, but should have "
-                f"{file.size:,}. Copy or pack it again."
-            )
+def _shape_columns(name: str, ndim: int) -> list[str]:
+    return [*(f"{name}.dim{axis}" for axis in range(ndim - 1)), f"{name}.length"]
+
+
+def _storage_columns(fields: Mapping[str, Field]) -> Sequence[str]:
+    each = (_columns(name) + _shape_columns(name, field.ndim) for name, field in fields.items())
+    return [_SHARD, *(column for columns in each for column in columns)]
+
+
+def _with_column(table: pa.Table, name: str, values: NDArray[Any]) -> pa.Table:
+    return table.set_column(table.column_names.index(name), name, pa.array(values))
+
+
+def _check_column(table: pa.Table, name: str) -> None:
+    if table.column_names.count(name) != 1:
+        raise ValueError(f"it needs one column {name!r}")
+    kind = table[name].type
+    if name in ("id", "split"):
+        fits = kind == pa.string()
+    else:
+        fits = pa.types.is_integer(kind) or (
+            name.endswith((".min", ".max")) and pa.types.is_floating(kind)
+        )
+    if not fits or (table[name].null_count and name != "split"):
+        raise ValueError(f"its column {name!r} is {kind}, or has nulls")

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 from torchdata_kit.errors import ConfigError, DataError, require_choice, with_advice
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.destination import Destination
-from torchdata_kit.pack.format import POSITION
-from torchdata_kit.pack.index import build_index
+from torchdata_kit.pack.index import build_index, stored_shapes
 from torchdata_kit.pack.report import PackReport, report_on
 from torchdata_kit.pack.rows import split_positions
 from torchdata_kit.pack.shards import Stored
 from torchdata_kit.pack.tasks import Clip, Loader, StoreClips, divide
 from torchdata_kit.storage.location import Location
+from torchdata_kit.tensors import Ints
 
 _logger = logging.getLogger("torchdata_kit")
 
@@ -80,26 +80,25 @@ class PackJob:
                 self._kept_shards += len(outcome.stored.shards) * outcome.was_kept
                 bar.update(count)
 
-    def meet(self, fault: DataError) -> None:
+    def report(self, fault: str) -> None:
         """Stop at once for a bad clip that was found before its task, unless such are skipped."""
         if not self._skips:
             raise with_advice(fault)
 
-    def column(self, name: str) -> NDArray[np.float64]:
-        """A storage column, such as ``codes.length``, for each clip: NaN if it was skipped."""
-        values = np.full(self._clip_count, np.nan)
-        if self._stored.tables:
-            stored = [table[name].to_numpy() for table in self._stored.tables]
-            values[self._is_stored()] = np.concatenate(stored)
-        return values
+    def shapes(self, name: str, axes: int) -> Ints:
+        """``[clips, axes]``: the shape of each clip's array, or -1s if the clip was skipped."""
+        shapes, stored = np.full((self._clip_count, axes), -1), self._stored
+        if stored.tables:
+            shapes[self._is_stored()] = stored_shapes(stored.table(), name, stored.fields[name])
+        return shapes
 
     def finish(
         self,
         kind: str,
         metadata: Mapping[str, Any],
         rows: pa.Table,
-        clips: NDArray[np.int64] | None = None,
-        positions: NDArray[np.int64] | None = None,
+        clips: Ints | None = None,
+        positions: Ints | None = None,
     ) -> PackReport:
         """Commit the pack. ``rows`` start with the string columns ``id`` and ``split``.
 
@@ -114,12 +113,9 @@ class PackJob:
             cause = next(iter(self._faults.values()), None)
             why = f"every item is bad. The first: {cause}" if cause else "the source has no items."
             raise DataError(f"No pack was written at {folder}: {why}")
-        if POSITION in rows.column_names:
-            raise DataError(f"The column name {POSITION!r} is reserved. Rename it.")
         positions = split_positions(rows["split"]) if positions is None else positions
-        rows = rows.append_column(POSITION, pa.array(positions))
-        places = (np.cumsum(is_stored) - 1)[clips[is_kept]]
-        index = build_index(rows.filter(is_kept), self._stored, pa.array(places))
+        storage = self._stored.table().take((np.cumsum(is_stored) - 1)[clips[is_kept]])
+        index = build_index(rows.filter(is_kept), positions[is_kept], storage)
         header = self._destination.commit(kind, metadata, self._stored, index)
         skipped = tuple(self._faults[clip] for clip in clips[~is_kept].tolist())
         report = report_on(folder, header, index)

@@ -8,23 +8,24 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.destination import Destination
-from torchdata_kit.pack.format import POSITION, Header, ShardFile
-from torchdata_kit.pack.index import open_pack
+from torchdata_kit.pack.format import ShardFile
+from torchdata_kit.pack.index import PackIndex, with_positions
+from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.report import PackReport, report_on
-from torchdata_kit.pack.rows import join_tables, repeated, rows_of_split, some_of
+from torchdata_kit.pack.rows import repeated, rows_of_split, some_of
 from torchdata_kit.pack.shards import Stored
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
 from torchdata_kit.storage.publishing import publish
 from torchdata_kit.storage.reading import read_chunks
 from torchdata_kit.storage.requests import concurrently
+from torchdata_kit.tables.columns import concatenate
 
 
 def merge_packs(
@@ -46,14 +47,15 @@ def merge_packs(
     if not folders:
         raise ConfigError("sources is empty: there are no packs to merge.")
     destination = Destination(Location.of(dest, storage_options), overwrite)
-    headers, indexes = zip(*concurrently(open_pack, folders), strict=True)
+    indexes = concurrently(open_pack, folders)
+    headers = [index.header for index in indexes]
 
-    stored, expected = Stored(), _traits(headers[0], indexes[0])
-    for folder, header, index in zip(folders, headers, _renumbered(indexes), strict=True):
-        _check_alike(folder, _traits(header, index), folders[0], expected)
-        stored.extend(Stored(dict(header.fields), list(header.shards), [index]), folder)
-    _check_rows(folders, indexes)
-    index = join_tables(stored.tables)
+    stored, expected = Stored(), _traits(indexes[0])
+    for folder, index, rows in zip(folders, indexes, _renumbered(indexes), strict=True):
+        _check_alike(folder, _traits(index), folders[0], expected)
+        stored.extend(Stored(dict(index.header.fields), list(index.header.shards), [rows]), folder)
+    _check_rows(folders, [index.table for index in indexes])
+    rows = concatenate(stored.tables, mixed_as_text=False)
 
     copies = {
         name: (folder, file)
@@ -71,32 +73,34 @@ def merge_packs(
         for name, was_there in zip(copies, results, strict=True):
             kept.update([name] * was_there)
             bar.update()
-    merged = destination.commit(headers[0].kind, headers[0].metadata, stored, index)
+    merged = destination.commit(headers[0].kind, headers[0].metadata, stored, rows)
     kept_shards = sum(kept.issuperset(f.name for f in shard.values()) for shard in merged.shards)
-    return replace(report_on(destination.folder, merged, index), kept_shards=kept_shards)
+    return replace(report_on(destination.folder, merged, rows), kept_shards=kept_shards)
 
 
-def _renumbered(indexes: Sequence[pa.Table]) -> Iterator[pa.Table]:
+def _renumbered(indexes: Sequence[PackIndex]) -> Iterator[pa.Table]:
     """Let each split's positions run on from one pack to the next, so that masks differ."""
     counts: dict[str | None, int] = {}
     for index in indexes:
-        positions = index[POSITION].to_numpy().astype(np.int64)
-        for split in pc.unique(index["split"]).to_pylist():
-            rows = rows_of_split(index["split"], split)
+        positions, splits = index.positions.copy(), index.table["split"]
+        for split in pc.unique(splits).to_pylist():
+            rows = rows_of_split(splits, split)
             positions[rows] += counts.get(split, 0)
             counts[split] = int(positions[rows].max()) + 1
-        yield index.set_column(index.column_names.index(POSITION), POSITION, pa.array(positions))
+        yield with_positions(index.table, positions)
 
 
-def _traits(header: Header, index: pa.Table) -> dict[str, Any]:
+def _traits(index: PackIndex) -> dict[str, Any]:
     """What packs must share. The widths of integers may differ, as they do between shards."""
+    header = index.header
     fields = {
         name: f"{field.dtype if field.order == 'C' else 'integers'} with {field.ndim} axes"
         for name, field in header.fields.items()
     }
     traits = {"kind": header.kind, "fields": fields, **header.metadata}
-    if header.kind == "mel":  # Without a recipe, nothing else says so.
-        traits["number of bands"] = index["mel.dim0"][0].as_py()
+    main = header.fields.get(header.kind)
+    if main and main.ndim == 2:  # A pack that is named for its matrix has one size of frame.
+        traits["number of bands"] = int(index.shapes(header.kind)[0, 0])
     return traits
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import operator
-import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import cached_property, partial
@@ -12,10 +11,11 @@ import numpy as np
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
-from torchdata_kit.pack.arrays import ArrayReader
 from torchdata_kit.pack.format import INDEX_NAME, Header, ShardFile
-from torchdata_kit.pack.index import is_pack, item_columns, open_pack, read_index_file
+from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.opening import open_pack, read_index_file
 from torchdata_kit.pack.rows import some_of
+from torchdata_kit.pack.store import ShardStore
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
 
@@ -38,9 +38,10 @@ class Pack:
         storage_options: StorageOptions = None,
     ) -> None:
         self._folder = Location.of(source, storage_options)
-        self._header, self._index = open_pack(self._folder)
-        self._columns = item_columns(self._header, self._index)
-        self._arrays = ArrayReader(self._folder, self._header, self._index, cache)
+        self._index = open_pack(self._folder)
+        self._header, self._columns = self._index.header, self._index.item_columns()
+        self._places = {name: self._index.places(name) for name in self._header.fields}
+        self._store = ShardStore(self._folder, self._header, cache)
 
     @property
     def kind(self) -> str:
@@ -55,7 +56,7 @@ class Pack:
     @cached_property
     def index(self) -> "pd.DataFrame":
         """One row per item, with its columns, its arrays' shapes, and where they are stored."""
-        return self._index.to_pandas()
+        return self._index.table.to_pandas()
 
     def verify(self, *, executor: Executor | None = None) -> None:
         """Read every file at its source, and raise a ``DataError`` if any fails its checksum."""
@@ -73,10 +74,10 @@ class Pack:
             raise IndexError(f"There is no item {row} in a pack of {len(self):,}.")
         row %= len(self)
         item: dict[str, Any] = self._columns.slice(row, 1).to_pylist()[0]
-        fields = self._header.fields
-        arrays = self._arrays.read(np.array([row]), list(fields))
-        for (name, field), (array,) in zip(fields.items(), arrays, strict=True):
-            item[name] = np.array(array, field.dtype, order="C")
+        places = {name: each[row : row + 1] for name, each in self._places.items()}
+        for name, arrays in self._store.read(places).items():
+            (view,) = arrays.views()
+            item[name] = np.array(view, self._header.fields[name].dtype, order="C")
         return item
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -104,13 +105,11 @@ def _is_intact(folder: Location, file: ShardFile) -> bool:
     return file.is_at(folder / file.name)
 
 
+def index_of(pack: Pack) -> PackIndex:
+    """The index of an open pack."""
+    return pack._index
+
+
 def pack_location(source: "PathLike | Location | Pack", options: StorageOptions) -> Location:
     """The location of a source, which may be given as an open ``Pack``."""
     return source._folder if isinstance(source, Pack) else Location.of(source, options)
-
-
-def names_a_pack(source: object, options: StorageOptions) -> bool:
-    """Whether a ``source`` argument is an open ``Pack``, or the location of one."""
-    if isinstance(source, (str, os.PathLike, Location)):
-        return is_pack(Location.of(source, options))
-    return isinstance(source, Pack)

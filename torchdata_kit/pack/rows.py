@@ -1,7 +1,7 @@
 """Items' ids, splits and columns, gathered into Arrow tables."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import split_name
+from torchdata_kit.tables.columns import concatenate
 from torchdata_kit.tensors import is_tensor, to_numpy
 
 _CHUNK_ROWS = 4096
@@ -59,7 +60,7 @@ class RowBuffer:
     def table(self) -> pa.Table:
         """All rows: ``id``, ``split``, then the other columns."""
         self._flush()
-        return join_tables(self._tables)
+        return concatenate(self._tables)
 
     def _checked_value(self, name: str, value: object, id: object) -> pa.Scalar:
         """The value, in the type that its column has once it holds it."""
@@ -106,14 +107,6 @@ def item_id(id: object) -> str:
     if not is_named or not _is_plain(str(id)):
         raise DataError(f"An item's id must be valid text or an integer, but one is {id!r}.")
     return str(id)
-
-
-def join_tables(tables: Sequence[pa.Table]) -> pa.Table:
-    """One table under another. Missing columns become null, and integers may become floats."""
-    try:
-        return pa.concat_tables(tables, promote_options="permissive")
-    except pa.ArrowException as error:
-        raise DataError(f"A column has values of different types: {error}.") from None
 
 
 def split_positions(splits: pa.ChunkedArray) -> NDArray[np.int64]:

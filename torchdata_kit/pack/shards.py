@@ -12,29 +12,23 @@ from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import (
-    SHARD,
     SHARD_BYTES,
     VALUES_START,
     Field,
     File,
     Shard,
     ShardFile,
-    shape_columns,
 )
+from torchdata_kit.pack.index import WrittenArrays, storage_table, with_later_shards
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 from torchdata_kit.storage.reading import MAX_ITEM_BYTES
-from torchdata_kit.tensors import to_numpy
+from torchdata_kit.tensors import narrowest_integer, to_numpy
 
 Arrays = dict[str, NDArray[Any]]
 
 ITEM_OVERHEAD_BYTES = 512
 """What an item costs in memory while it waits for its shard, however small its arrays are."""
-
-_INTEGERS = [
-    (np.dtype(name), int(np.iinfo(name).min), int(np.iinfo(name).max))
-    for name in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64")
-]
 
 
 @dataclass
@@ -50,11 +44,12 @@ class Stored:
         if not other.shards:
             return
         self.fields = join_fields(self.fields, other.fields, where)
-        for table in other.tables:
-            numbers = table[SHARD].to_numpy() + len(self.shards)
-            place = table.column_names.index(SHARD)
-            self.tables.append(table.set_column(place, SHARD, pa.array(numbers)))
+        self.tables += [with_later_shards(table, len(self.shards)) for table in other.tables]
         self.shards += other.shards
+
+    def table(self) -> pa.Table:
+        """The storage columns of all the items."""
+        return pa.concat_tables(self.tables)
 
 
 class ShardWriter:
@@ -93,7 +88,7 @@ class ShardWriter:
         return self._stored
 
     def _flush(self) -> None:
-        shard, columns = {}, {}
+        shard, written = {}, {}
         for name, entries in self._waiting.items():
             arrays, lows, highs = zip(*entries, strict=True)
             stored = self._stored.fields[name]
@@ -108,14 +103,11 @@ class ShardWriter:
             stops = np.cumsum([array.size for array in arrays])
             offsets = np.concatenate([[0], stops[:-1]])
             pieces = (values[a:b].data for a, b in zip(offsets, stops, strict=True))
-            columns[f"{name}.offset"] = offsets
-            columns[f"{name}.crc32"] = np.fromiter(map(zlib.crc32, pieces), np.uint32)
-            columns[f"{name}.min"] = np.array(lows, wide)
-            columns[f"{name}.max"] = np.array(highs, wide)
+            crcs = np.fromiter(map(zlib.crc32, pieces), np.uint32)
             shapes = np.array([array.shape for array in arrays], np.int64)
-            columns.update(zip(shape_columns(name, stored), shapes.T, strict=True))
-        numbers = np.full(len(offsets), len(self._stored.shards))
-        self._stored.tables.append(pa.table({SHARD: numbers, **columns}))
+            extremes = np.array(lows, wide), np.array(highs, wide)
+            written[name] = WrittenArrays(offsets, crcs, *extremes, shapes)
+        self._stored.tables.append(storage_table(len(self._stored.shards), written))
         self._stored.shards.append(shard)
         self._waiting, self._waiting_bytes = {}, 0
 
@@ -177,14 +169,6 @@ def join_fields(
         is_widened = new.order == "F" and dtype.kind == "f"  # uint64 with a signed type
         joined[name] = Field("int64" if is_widened else dtype.name, first.ndim, first.order)
     return joined
-
-
-def narrowest_integer(low: int, high: int) -> np.dtype[Any]:
-    """The smallest dtype that holds ``low..high``."""
-    for dtype, least, most in _INTEGERS:
-        if least <= low and high <= most:
-            return dtype
-    raise OverflowError(f"{low}..{high} does not fit in 64 bits")
 
 
 @cache  # NumPy spells a dtype's name anew each time, at a third of the cost of adding a clip.

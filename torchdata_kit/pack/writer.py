@@ -1,21 +1,15 @@
 """Write a pack one item at a time."""
 
-import re
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
 
-import pyarrow as pa
-
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack.destination import Destination
-from torchdata_kit.pack.format import POSITION
-from torchdata_kit.pack.index import build_index
+from torchdata_kit.pack.index import array_of_column, build_index
 from torchdata_kit.pack.rows import RowBuffer, split_positions
 from torchdata_kit.pack.shards import ShardWriter
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
-
-_STORAGE_PART = re.compile(r"\.(offset|crc32|min|max|length|dim[0-9]+)\Z")
 
 
 class PackWriter:
@@ -48,7 +42,7 @@ class PackWriter:
             raise DataError(f"The id {row['id']!r} is repeated. Every item needs its own.")
         if isinstance(arrays, Mapping):
             for name in row:  # Now, rather than after the last item.
-                if name in arrays or _STORAGE_PART.sub("", name) in arrays:
+                if name in arrays or array_of_column(name) in arrays:
                     raise DataError(f"Item {id!r}: the column name {name!r} is taken by an array.")
         try:
             with self._destination.watching_rivals():
@@ -76,5 +70,5 @@ class PackWriter:
             raise DataError(f"No pack was written at {self._destination.folder}: {cause}.")
         with self._destination.watching_rivals():
             stored, rows = self._shards.finish(), self._rows.table()
-        rows = rows.append_column(POSITION, pa.array(split_positions(rows["split"])))
-        self._destination.commit("arrays", {}, stored, build_index(rows, stored))
+        index = build_index(rows, split_positions(rows["split"]), stored.table())
+        self._destination.commit("arrays", {}, stored, index)

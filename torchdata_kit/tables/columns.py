@@ -132,8 +132,11 @@ def as_written(column: pa.ChunkedArray, decimal_comma: bool) -> pa.ChunkedArray:
     return numbers if is_lossless and pc.any(pc.is_finite(numbers)).as_py() else column
 
 
-def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
-    """Join tables. A column that one lacks is null there, and one of mixed types becomes text."""
+def concatenate(tables: Sequence[pa.Table], *, mixed_as_text: bool = True) -> pa.Table:
+    """Put tables under one another. A column that one lacks is null there.
+
+    Integers beside floats become floats. Other mixed types become text, or are a ``DataError``.
+    """
     joined = {}
     for name in dict.fromkeys(name for table in tables for name in table.column_names):
         parts = [
@@ -144,10 +147,18 @@ def concatenate(tables: Sequence[pa.Table]) -> pa.Table:
         ]
         try:
             joined[name] = pa.concat_tables(parts, promote_options="permissive")[name]
-        except pa.ArrowException:
-            texts = [pa.table({name: as_text(part[name])}) for part in parts]
-            joined[name] = pa.concat_tables(texts)[name]
+        except pa.ArrowException as error:
+            if not mixed_as_text:
+                raise DataError(f"A column has values of different types: {error}.") from None
+            columns = [part[name] for part in parts]
+            texts = [pc.if_else(each.is_valid(), as_text(each), None) for each in columns]
+            joined[name] = pa.chunked_array([c for each in texts for c in each.chunks], TEXT)
     return pa.table(joined)
+
+
+def value_numbers(column: pa.ChunkedArray) -> npt.NDArray[np.int64]:
+    """A number for each value of a column, which is equal for equal values."""
+    return np.asarray(pc.index_in(column, pc.unique(column)), np.int64)
 
 
 def _all_match(values: pa.ChunkedArray, pattern: str) -> bool:

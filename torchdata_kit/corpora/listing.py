@@ -1,0 +1,93 @@
+"""What every reader of a corpus gives: its rows, and where the clip of each row is.
+
+A dataset, a packer and ``check`` all take a ``Listing``, and turn its clips into arrays with a
+``Loader``. So a new layout needs only a reader that lists it.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.shards import Arrays
+from torchdata_kit.pack.tasks import Clip, Loader
+from torchdata_kit.storage.location import Location
+from torchdata_kit.tensors import Ints
+
+SAMPLE_CLIPS = 16
+"""How many clips are looked at to learn what is usual."""
+
+_CLIPS_AT_A_TIME = 1024
+
+
+class ClipPlaces(Protocol):
+    """Where the clip of each row is, in a form that costs no Python object for a row."""
+
+    def at(self, rows: Ints) -> Sequence[Any]:
+        """The clips of these rows, as small values that pickle and that a ``Loader`` takes."""
+
+    def identities(self, rows: Ints) -> Ints:
+        """A number for each of these rows, which is equal for the rows of one clip."""
+
+
+Places = TypeVar("Places", bound=ClipPlaces, covariant=True)
+
+
+@dataclass(frozen=True)
+class Listing(Generic[Places]):
+    """The items of a corpus. ``rows`` has ``id``, ``split``, and the corpus's other columns."""
+
+    where: str
+    rows: pa.Table
+    clips: Places
+
+    def distinct(self) -> tuple[Ints, Ints]:
+        """The first row of each clip, and for every row the number of its clip among those."""
+        every_row = np.arange(len(self.rows))
+        return first_occurrences(every_row, self.clips.identities(every_row))
+
+
+@dataclass(frozen=True)
+class Converted(Generic[Clip]):
+    """A loader whose arrays go through ``convert(arrays, name)``, which may refuse the clip."""
+
+    loader: Loader[Clip]
+    convert: Callable[[Arrays, str], Arrays]
+
+    def load(self, clips: Sequence[Clip]) -> list[Arrays | DataError]:
+        return list(map(self._converted, clips, self.loader.load(clips)))
+
+    def files(self, clip: Clip) -> Iterable[Location]:
+        return self.loader.files(clip)
+
+    def name(self, clip: Clip) -> str:
+        return self.loader.name(clip)
+
+    def _converted(self, clip: Clip, arrays: Arrays | DataError) -> Arrays | DataError:
+        if isinstance(arrays, DataError):
+            return arrays
+        try:
+            return self.convert(arrays, self.name(clip))
+        except DataError as error:
+            return DataError(f"{self.name(clip)}: {error}")
+
+
+def in_batches(clips: ClipPlaces, rows: Ints, size: int | None = None) -> Iterator[Sequence[Any]]:
+    """The clips of these rows, a few at a time, since millions of them would fill the memory."""
+    size = size or _CLIPS_AT_A_TIME
+    return (clips.at(rows[start : start + size]) for start in range(0, len(rows), size))
+
+
+def first_occurrences(rows: Ints, labels: Ints) -> tuple[Ints, Ints]:
+    """The first row with each label, in order, and for each row the number of its label's first."""
+    _, firsts, numbers = np.unique(labels, return_index=True, return_inverse=True)
+    order = np.argsort(firsts)
+    return rows[firsts[order]], np.argsort(order)[numbers]
+
+
+def sample_of(size: int, count: int = SAMPLE_CLIPS) -> Ints:
+    """At most ``count`` evenly spaced numbers below ``size``."""
+    return np.arange(0, size, size // count + 1)

@@ -1,0 +1,109 @@
+"""Records, which are dicts that a user's code makes, as the rows and clips of a pack."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.rows import RowBuffer
+from torchdata_kit.pack.shards import Arrays, checked_arrays
+from torchdata_kit.storage.location import Location
+from torchdata_kit.tensors import Ints, is_tensor
+
+
+class RecordClip(NamedTuple):
+    """A copy of a record's arrays, or else what is wrong with them."""
+
+    name: str
+    arrays: Arrays
+    fault: str = ""
+
+
+class RecordLoader:
+    """The ``Loader`` of records, whose arrays are in memory already."""
+
+    def load(self, clips: Sequence[RecordClip]) -> list[Arrays | DataError]:
+        return [DataError(clip.fault) if clip.fault else clip.arrays for clip in clips]
+
+    def files(self, clip: RecordClip) -> Iterable[Location]:
+        return ()
+
+    def name(self, clip: RecordClip) -> str:
+        return clip.name
+
+
+class RecordReader(ABC):
+    """Reads records once, in order. It hands their clips on, and keeps their rows.
+
+    A subclass lists its ``own_keys``, and says what they mean in ``_row`` and ``_main_arrays``.
+    A record's other arrays and tensors become further arrays, and its other values columns.
+    """
+
+    own_keys: tuple[str, ...]
+
+    def __init__(self) -> None:
+        self._rows = RowBuffer()
+        self._clip_numbers: list[int] = []
+
+    def clips(self, records: Iterable[Any], report: Callable[[str], None]) -> Iterator[RecordClip]:
+        """Yield each clip once, bad ones too. ``report`` first hears of each fault."""
+        numbers: dict[Hashable, int] = {}
+        count = 0
+        for number, record in enumerate(records):
+            if not isinstance(record, Mapping):
+                raise DataError(f"Record {number} is a {type(record).__name__}, not a dict.")
+            others = {key: value for key, value in record.items() if key not in self.own_keys}
+            further = {key: others.pop(key) for key in list(others) if _is_array(others[key])}
+            row = self._rows.checked(*self._row(record, others, number))
+            self._rows.append(row)
+            clip = self._clip(record, further, f"Record {row['id']!r}")
+            identity = self._identity(clip, number)
+            self._clip_numbers.append(
+                count if identity is None else numbers.setdefault(identity, count)
+            )
+            if self._clip_numbers[-1] == count:
+                count += 1
+                if clip.fault:
+                    report(clip.fault)
+                yield clip
+
+    def rows(self) -> pa.Table:
+        """A row for each record that was read, bad ones included."""
+        return self._rows.table()
+
+    def clip_numbers(self) -> Ints:
+        """For each row, which of the clips that were yielded is its own."""
+        return np.array(self._clip_numbers, np.int64)
+
+    @abstractmethod
+    def _row(
+        self, record: Mapping[str, Any], columns: dict[str, Any], number: int
+    ) -> tuple[Any, Any, dict[str, Any]]:
+        """The id, the split and the columns of the record with this number."""
+
+    @abstractmethod
+    def _main_arrays(self, record: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+        """The arrays of the record's own keys. A ``DataError`` makes it a bad item."""
+
+    def _identity(self, clip: RecordClip, number: int) -> Hashable:
+        """A value that the records of one clip share, or ``None`` if no record shares its clip."""
+        return None
+
+    def _clip(self, record: Mapping[str, Any], further: Mapping[str, Any], name: str) -> RecordClip:
+        try:
+            further = further and checked_arrays(further, name)
+            arrays = checked_arrays({**further, **self._main_arrays(record, name)}, name)
+        except DataError as error:
+            fault = str(error)
+            return RecordClip(name, {}, fault if fault.startswith(name) else f"{name}: {fault}")
+        # They are copied, since a generator may fill its buffers again while these wait.
+        return RecordClip(name, {key: np.array(each, order="C") for key, each in arrays.items()})
+
+
+def _is_array(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "biuf"
+    return is_tensor(value) and value.ndim > 0
