@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -14,6 +15,7 @@ import pytest
 from tests.storage.faults import wait_until
 from torchdata_kit import ConfigError, DataError, jobs
 from torchdata_kit.jobs import check_executor, local_processes, progress_bar, run_tasks
+from torchdata_kit.jobs.receipts import read_receipt, task_digest, write_receipt
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 from torchdata_kit.storage.reading import read
@@ -143,6 +145,41 @@ def test_no_task_is_still_running_after_an_error():
         with pytest.raises(DataError):
             list(run_tasks(task, range(2), threads))
         assert ended.is_set()
+
+
+def test_tasks_that_were_handed_out_are_finished_when_a_later_input_is_bad():
+    done = []
+
+    def inputs():
+        yield 3
+        raise DataError("bad")
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(time.sleep, 0.1)  # So that the task is still waiting its turn.
+        with pytest.raises(DataError):
+            list(run_tasks(done.append, inputs(), thread))
+        assert done == [3]
+
+
+def test_a_digest_depends_on_values_and_not_on_which_objects_hold_them():
+    shared = [b"ab", b"c"]
+    assert task_digest(shared, shared) == task_digest([b"ab", b"c"], [b"ab", b"c"])
+    assert task_digest(shared) != task_digest([b"a", b"bc"])
+
+
+@pytest.mark.parametrize("name", ["receipt", "output"])
+def test_a_receipt_counts_only_while_it_and_its_outputs_are_intact(tmp_path, name):
+    folder = Location.of(tmp_path)
+    write(folder / "output", b"rows")
+    write_receipt(folder / "receipt", {"output": zlib.crc32(b"rows")}, b"two\nlines")
+    assert read_receipt(folder / "receipt", folder) == b"two\nlines"
+    data = (file := tmp_path / name).read_bytes()
+    for at in range(len(data)):
+        for damaged in (data[:at], data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]):
+            file.write_bytes(damaged)
+            assert read_receipt(folder / "receipt", folder) is None
+    file.unlink()
+    assert read_receipt(folder / "receipt", folder) is None
 
 
 def test_workers_end_when_their_parent_is_killed():

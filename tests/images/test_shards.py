@@ -15,9 +15,9 @@ from tests.cluster.kills import count_steps, kill_at, losing_a_worker
 from tests.images.pairs import make_pairs, picture
 from tests.support.files import contents, put
 from torchdata_kit import DataError, ImagePairDataset, jobs, pack_image_pairs
-from torchdata_kit.images import job as image_job
 from torchdata_kit.images import packing as image_pairs
 from torchdata_kit.images import shards as image_shards
+from torchdata_kit.jobs import receipts
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import listing
 
@@ -146,7 +146,8 @@ def killed_after(monkeypatch, allowed):
 
     with monkeypatch.context() as patch, contextlib.suppress(Killed):
         for module, name in (
-            (image_job, "write"),
+            (receipts, "write"),
+            (image_pairs, "write"),
             (image_pairs, "remove"),
             (image_shards, "write"),
             (image_shards, "remove"),

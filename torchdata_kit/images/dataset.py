@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.images.lines import find_rows, parse_row
 from torchdata_kit.images.shards import INCOMPLETE, shard_names
-from torchdata_kit.jobs import progress_bar, run_tasks
+from torchdata_kit.jobs import collect, run_tasks
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
 from torchdata_kit.storage.reading import is_file, listing, read_ranges
 
@@ -31,11 +30,8 @@ class ImagePairDataset(Dataset[dict[str, Any]]):
         sources: Any = source if is_list else [source]
         roots = [Location.of(each, storage_options) for each in sources]
         self._shards = [shard for root in roots for shard in _find_shards(root)]
-        found: list[NDArray[np.int64]] = []
-        with progress_bar("Finding rows", len(self._shards), "shard") as bar:
-            for rows in run_tasks(find_rows, self._shards, None, self._shards):
-                found.append(rows)
-                bar.update()
+        searches = run_tasks(find_rows, self._shards, None, self._shards)
+        found = collect(searches, "Finding rows", len(self._shards), "shard")
         if not any(map(len, found)):
             raise DataError(f"Found no rows in [{', '.join(map(str, roots))}].")
         self._rows = np.concatenate(found)

@@ -24,7 +24,7 @@ def find_rows(shard: Location) -> NDArray[np.int64]:
 
     Only LF ends a line, since the original script leaves other separators inside its prompts.
     """
-    return np.fromiter(_rows(shard), np.dtype((np.int64, 3)))
+    return np.fromiter(_scan_lines(shard), np.dtype((np.int64, 3)))
 
 
 def parse_row(row: bytes, where: str) -> dict[str, Any]:
@@ -35,13 +35,13 @@ def parse_row(row: bytes, where: str) -> dict[str, Any]:
             f"{where} has {len(fields)} columns, but a row has two prompts and then pairs of "
             "images. The shard may be cut short: copy or pack it again."
         )
-    first, edit = (_text(fields[i], f"{where}, column {i + 1}") for i in (0, 1))
-    images = [_image(fields[i], f"{where}, column {i + 1}") for i in range(2, len(fields))]
+    caption, edit = (_parse_text(fields[i], f"{where}, column {i + 1}") for i in (0, 1))
+    images = [_parse_image(fields[i], f"{where}, column {i + 1}") for i in range(2, len(fields))]
     pairs = list(zip(images[::2], images[1::2], strict=True))
-    return {"input": first, "edit": edit, "pairs": pairs}
+    return {"input": caption, "edit": edit, "pairs": pairs}
 
 
-def _rows(shard: Location) -> Iterator[tuple[int, int, int]]:
+def _scan_lines(shard: Location) -> Iterator[tuple[int, int, int]]:
     line, start, offset, is_blank = 1, 0, 0, True
     for chunk in read_chunks(shard):
         if offset == 0 and chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -65,14 +65,14 @@ def _rows(shard: Location) -> Iterator[tuple[int, int, int]]:
         yield line, start, offset
 
 
-def _text(field: bytes, where: str) -> str:
+def _parse_text(field: bytes, where: str) -> str:
     try:
         return field.decode()
     except UnicodeDecodeError:
         raise DataError(f"{where}: the prompt is not valid UTF-8. Pack the shard again.") from None
 
 
-def _image(field: bytes, where: str) -> Image.Image:
+def _parse_image(field: bytes, where: str) -> Image.Image:
     try:
         data = base64.b64decode(field.strip(), validate=True)
     except binascii.Error as error:

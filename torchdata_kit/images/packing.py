@@ -1,27 +1,33 @@
 """Pack InstructPix2Pix image pairs into TSV shards."""
 
 import contextlib
-import multiprocessing
-from collections.abc import Sequence
+import logging
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain, islice
 
-from torchdata_kit.errors import ConfigError, require_choice, require_int
-from torchdata_kit.images.job import ShardJob, plan_shards
-from torchdata_kit.images.rows import parse_seeds
+from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int
+from torchdata_kit.images.rows import Entry, parse_seeds
 from torchdata_kit.images.shards import (
     INCOMPLETE,
-    ImageShard,
+    PART_SUFFIX,
+    RECEIPT_SUFFIX,
+    EncodedShard,
     ImageTasks,
-    clear_work,
-    remove_drafts,
-    remove_receipts,
+    Part,
+    remove_leftovers,
     shard_names,
 )
-from torchdata_kit.jobs import check_executor, local_processes
+from torchdata_kit.jobs import check_executor, collect, local_workers, progress_bar, run_tasks
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
-from torchdata_kit.storage.publishing import remove
+from torchdata_kit.storage.publishing import remove, write
 from torchdata_kit.storage.reading import is_file, listing, read
+
+_logger = logging.getLogger("torchdata_kit")
+# A part ends with the row that brings it to this many files: a fraction of a second's work.
+_FILES_PER_PART = 16
+_JOINING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -69,55 +75,99 @@ def pack_image_pairs(
         num_process = require_int("num_process", num_process, 1)
         if executor is not None:
             raise ConfigError("Pass num_process or an executor, not both.")
-    writer = ImageTasks(
-        Location.of(data_dir, storage_options),
-        Location.of(output_dir, storage_options),
-        require_int("size", size, 1),
-        require_choice("image_format", image_format, ("png", "jpeg")),
-        require_choice("on_error", on_error, ("raise", "skip")),
-    )
-    seeds, output = writer.data_dir / "seeds.json", writer.output_dir
-    entries = parse_seeds(read(seeds), seeds)
-    shards = plan_shards(entries, max_image)
+    data, output = Location.of(data_dir, storage_options), Location.of(output_dir, storage_options)
+    size = require_int("size", size, 1)
+    image_format = require_choice("image_format", image_format, ("png", "jpeg"))
+    skips_bad_rows = require_choice("on_error", on_error, ("raise", "skip")) == "skip"
+    tasks = ImageTasks(data, output, size, image_format, skips_bad_rows)
+    entries = parse_seeds(read(data / "seeds.json"), data / "seeds.json")
+    plan = {  # Each shard's name, and the entries of each of its parts.
+        f"{number:04d}.tsv": list(_divide(entries[start : start + max_image]))
+        for number, start in enumerate(range(0, len(entries), max_image))
+    }
 
     existing = shard_names(listing(output))
     is_finished = bool(existing) and not is_file(output / INCOMPLETE)
     if is_finished and not overwrite:
-        remove_receipts(output)  # A run may have been killed while it tidied up.
+        remove_leftovers(output, RECEIPT_SUFFIX)  # A run may have been killed while it tidied up.
         raise FileExistsError(f"{output / existing[0]} exists. To replace it, pass overwrite=True.")
-    remove_drafts(output)
+    remove_leftovers(output)
+    count = min(num_process or 0, sum(map(len, plan.values())))
     try:
-        with _workers(writer, shards, num_process) as workers:
-            job = ShardJob(writer, executor or workers)
-            job.keep_finished([shard for shard in shards if shard.name in existing])
-            kept = len(job.done)
-            job.write(shards, executor, hold_back=is_finished)
+        with local_workers(count, [data, output]) if count else contextlib.nullcontext() as pool:
+            workers = executor or pool
+            earlier = [(name, plan[name]) for name in existing if name in plan and not is_finished]
+            checks = run_tasks(tasks.find_finished, earlier, workers, [data, output])
+            kept = dict(filter(None, collect(checks, "Checking shards", len(earlier), "shard")))
+            wanted = {name: parts for name, parts in plan.items() if name not in kept}
+            with contextlib.closing(_encode(tasks, wanted, workers)) as encoded:
+                shards = kept | _join(tasks, encoded, kept, executor, is_replacing=is_finished)
     except Exception as error:
         if not isinstance(error, ConnectionError):  # Cleaning up would wait out the outage again.
             with contextlib.suppress(OSError):
-                clear_work(output)
+                remove_leftovers(output, PART_SUFFIX)
         raise
     for name in existing:
-        if name not in job.done:
+        if name not in plan:
             remove(output / name)
     remove(output / INCOMPLETE)
-    clear_work(output)
+    remove_leftovers(output, PART_SUFFIX, RECEIPT_SUFFIX)
 
-    parts = [part for shard in shards for part in job.done[shard.name]]
+    parts = [part for name in plan for part in shards[name]]
     skipped = tuple(cause for part in parts for cause in part.skipped)
-    images = sum(part.images for part in parts)
-    rows = len(entries) - len(skipped)
-    return ImagePairReport(str(output), len(shards), rows, images, kept, skipped)
+    rows, images = sum(part.rows for part in parts), sum(part.images for part in parts)
+    return ImagePairReport(str(output), len(plan), rows, images, len(kept), skipped)
 
 
-def _workers(
-    writer: ImageTasks, shards: Sequence[ImageShard], num_process: int | None
-) -> contextlib.AbstractContextManager[Executor | None]:
-    """The pool that ``num_process`` asks for, with no more workers than there are tasks."""
-    if num_process is None:
-        return contextlib.nullcontext()
-    count = min(num_process, sum(len(shard.parts) for shard in shards))
-    is_private = writer.data_dir.is_private or writer.output_dir.is_private
-    if count == 1 or is_private or multiprocessing.current_process().daemon:
-        return ThreadPoolExecutor(count)
-    return local_processes(count)
+def _divide(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    """Cut a shard's entries into parts, in a way that does not depend on the workers."""
+    start = files = 0
+    for stop, entry in enumerate(entries, 1):
+        files += 1 + 2 * len(entry.seeds)
+        if files >= _FILES_PER_PART or stop == len(entries):
+            yield list(entries[start:stop])
+            start, files = stop, 0
+
+
+def _encode(
+    tasks: ImageTasks, plan: dict[str, list[list[Entry]]], executor: Executor | None
+) -> Generator[EncodedShard, None, None]:
+    """Write the parts, and yield each shard's name and parts as soon as it has them all."""
+    inputs = [entries for planned_parts in plan.values() for entries in planned_parts]
+    written = run_tasks(tasks.write_part, inputs, executor, [tasks.data_dir, tasks.output_dir])
+    with contextlib.closing(written), progress_bar("Packing", sum(map(len, inputs))) as bar:
+        for name, planned_parts in plan.items():
+            parts = []
+            for part in islice(written, len(planned_parts)):
+                for cause in part.skipped:
+                    _logger.warning("Skipped a row. %s", cause)
+                bar.update(part.rows + len(part.skipped))
+                parts.append(part)
+            yield name, parts
+
+
+def _join(
+    tasks: ImageTasks,
+    encoded: Iterator[EncodedShard],
+    kept: dict[str, list[Part]],
+    executor: Executor | None,
+    is_replacing: bool,
+) -> dict[str, list[Part]]:
+    """Publish each shard while later ones are still being encoded.
+
+    None is published before the first good row. If the shards replace those of a finished job,
+    none is published before every row is encoded, so that a bad row leaves the old ones alone.
+    """
+    waiting = []
+    has_rows = any(part.rows for parts in kept.values() for part in parts)
+    for name, parts in encoded:
+        waiting.append((name, parts))
+        has_rows |= any(part.rows for part in parts)
+        if has_rows and not is_replacing:
+            break
+    if not has_rows:
+        _, parts = min([*kept.items(), *waiting])
+        raise DataError(f"Every row of {tasks.data_dir} is bad. The first: {parts[0].skipped[0]}")
+    write(tasks.output_dir / INCOMPLETE, b"Pack again to finish.\n")
+    with ThreadPoolExecutor(_JOINING_THREADS) as threads:
+        return dict(run_tasks(tasks.join_parts, chain(waiting, encoded), executor or threads))

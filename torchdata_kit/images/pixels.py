@@ -19,7 +19,7 @@ _LIMIT = f"the limit of {MAX_PIXELS // 10**6} megapixels"
 _JPEG_QUALITY = 95
 _JPEG_LONGEST_SIDE = 65_500
 _PNG_FILTER_UP = 2
-_UPRIGHT = {
+_ROTATIONS = {  # What makes an image upright, for each EXIF orientation.
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -39,16 +39,16 @@ def decode_image(data: bytes, where: object) -> Image.Image:
 def fit_image(data: bytes, where: object, size: int, image_format: str) -> bytes:
     """An image file as an upright RGB ``"png"`` or ``"jpeg"``, its shorter side ``size`` long."""
     with _opened(data, where) as image:
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        fits = image.mode == "RGB" and turn is None and min(image.size) == size
+        rotation = _ROTATIONS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        fits = image.mode == "RGB" and rotation is None and min(image.size) == size
         if fits and image.format == "JPEG" and image_format == "jpeg":
             # Decoding at an eighth of the size still goes through every byte, so it finds a cut.
             image.draft("L", (1, 1))
             image.load()
             return data
         pixels = image.convert("RGB")
-    if turn is not None:
-        pixels = pixels.transpose(turn)
+    if rotation is not None:
+        pixels = pixels.transpose(rotation)
     width, height = (side * size // min(pixels.size) for side in pixels.size)
     if width * height > MAX_PIXELS:
         raise DataError(f"{where} would be resized to {width} x {height}, which is over {_LIMIT}.")
@@ -81,8 +81,8 @@ def _png(image: Image.Image) -> bytes:
     return b"".join(pieces)
 
 
-class _WholeFile(io.BytesIO):
-    """Fails a read at its end, since programs often tell Pillow to accept cut images."""
+class _StrictFile(io.BytesIO):
+    """Raises on a read past its end, since programs often tell Pillow to accept cut images."""
 
     is_strict = False
 
@@ -95,8 +95,8 @@ class _WholeFile(io.BytesIO):
 
 @contextlib.contextmanager
 def _opened(data: bytes, where: object) -> Iterator[Image.Image]:
-    """An image whose header was read. Whatever fails in decoding it is a ``DataError``."""
-    file = _WholeFile(data)
+    """Open an image. Any failure to decode it inside the block becomes a ``DataError``."""
+    file = _StrictFile(data)
     try:
         with Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:

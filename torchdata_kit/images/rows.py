@@ -44,7 +44,7 @@ def parse_seeds(data: bytes, where: object) -> list[Entry]:
     listed = parse_json(decode(data, where), where)
     if not isinstance(listed, list) or not listed:
         raise DataError(f"{where}: found {listed!r:.60}, not a list of entries. {_LAYOUT}")
-    return [_entry(each, number, where) for number, each in enumerate(listed, 1)]
+    return [_parse_entry(each, number, where) for number, each in enumerate(listed, 1)]
 
 
 def parse_prompt(data: bytes, where: object) -> list[bytes]:
@@ -64,7 +64,7 @@ def parse_prompt(data: bytes, where: object) -> list[bytes]:
 
 
 def read_entry(data_dir: Location, entry: Entry) -> list[bytes] | DataError:
-    """The contents of an entry's files, or why they cannot be had."""
+    """The contents of an entry's files, or the error that reading them gave."""
     files = entry.files(data_dir)
     contents: list[bytes] = []
     total = 0
@@ -83,7 +83,7 @@ def read_entry(data_dir: Location, entry: Entry) -> list[bytes] | DataError:
 def build_row(
     data_dir: Location, entry: Entry, contents: Sequence[bytes], size: int, image_format: str
 ) -> bytes:
-    """An entry's line, with its line end."""
+    """Encode the contents of an entry's files as one line of a shard, with its line end."""
     files = entry.files(data_dir)
     fields = parse_prompt(contents[0], files[0])
     total = sum(map(len, fields)) + 2
@@ -96,7 +96,7 @@ def build_row(
     return b"\t".join(fields)
 
 
-def _entry(listed: object, number: int, file: object) -> Entry:
+def _parse_entry(listed: object, number: int, file: object) -> Entry:
     where = f"{file}, entry {number}"
     match listed:
         case [str(name), list(seeds)] if all(type(seed) in (str, int) for seed in seeds):

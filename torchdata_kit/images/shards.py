@@ -4,16 +4,14 @@ output_dir/
   0000.tsv                 a whole shard, streamed together from its parts
   .unfinished/             gone when the job ends
     <digest>.part          a few rows, named by the settings and the files that made them
-    0000.tsv.json          a receipt: what 0000.tsv was made from, and its checksum
+    <digest>.json          a shard's receipt, named by the digests of its parts
     incomplete             there from just before the first shard until after the last
 """
 
-import contextlib
-import hashlib
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,35 +19,35 @@ import PIL
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.images.rows import Entry, build_row, read_entry
+from torchdata_kit.jobs.receipts import read_receipt, task_digest, write_receipt
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import drafted_name, publish, remove, remove_if_empty, write
-from torchdata_kit.storage.reading import is_file, listing, read, read_chunks
+from torchdata_kit.storage.reading import is_file, listing, read_chunks
 from torchdata_kit.storage.requests import concurrently
 
 _WORK_FOLDER = ".unfinished"
 INCOMPLETE = f"{_WORK_FOLDER}/incomplete"
+PART_SUFFIX, RECEIPT_SUFFIX = ".part", ".json"
 
-_SHARD = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.tsv")
-
-
-class ImageShard(NamedTuple):
-    """A shard to write: its file's name, and the entries of each of its parts."""
-
-    name: str
-    parts: list[list[Entry]]
+_SHARD_NAME = re.compile(r"([0-9]{4}|[1-9][0-9]{4,})\.tsv")
 
 
 class Part(NamedTuple):
-    """A part's digest, how many images it holds, and why each of its bad rows is bad."""
+    """A few encoded rows. ``skipped`` has the cause for each entry that was left out."""
 
     digest: str
+    rows: int
     images: int
     skipped: list[str]
 
     @property
-    def name(self) -> str:
-        """Only a part with all of its rows has the name that a rerun looks for."""
-        return f"{self.digest}.skips.part" if self.skipped else f"{self.digest}.part"
+    def path(self) -> str:
+        """Where it is in the output folder. A rerun looks only for parts with all their rows."""
+        return f"{_WORK_FOLDER}/{self.digest}{'.skips' if self.skipped else ''}{PART_SUFFIX}"
+
+
+EncodedShard = tuple[str, list[Part]]
+"""A shard's file name, and its parts."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +58,13 @@ class ImageTasks:
     output_dir: Location
     size: int
     image_format: str
-    on_error: str
+    skips_bad_rows: bool
 
     def write_part(self, entries: Sequence[Entry]) -> Part:
-        """Encode a few rows, unless a killed run left them. Bad rows are reported, not raised."""
-        digest, sources = self._read(entries)
-        part = Part(digest, sum(2 * len(entry.seeds) for entry in entries), [])
-        if is_file(self._work(part.name)):
+        """Encode a few rows, unless a killed run has left them."""
+        digest, sources = self._read_sources(entries)
+        part = Part(digest, len(entries), sum(2 * len(entry.seeds) for entry in entries), [])
+        if is_file(self.output_dir / part.path):
             return part
         rows, images, skipped = [], 0, []
         for entry, source in zip(entries, sources, strict=True):
@@ -76,93 +74,59 @@ class ImageTasks:
                 rows.append(build_row(self.data_dir, entry, source, self.size, self.image_format))
                 images += 2 * len(entry.seeds)
             except DataError as error:
-                if self.on_error == "raise":
-                    return Part(digest, 0, [str(error)])
+                if not self.skips_bad_rows:
+                    raise DataError(f'{error} Repair it, or pass on_error="skip".') from None
                 skipped.append(str(error))
-        part = Part(digest, images, skipped)
-        write(self._work(part.name), *rows)
+        part = Part(digest, len(rows), images, skipped)
+        write(self.output_dir / part.path, *rows)
         return part
 
-    def join_parts(self, shard: tuple[str, list[Part]]) -> None:
-        """Publish a shard, and delete its parts."""
+    def join_parts(self, shard: EncodedShard) -> EncodedShard:
+        """Publish a shard by joining its parts, and then delete them."""
         name, parts = shard
-        files = [self._work(part.name) for part in parts]
+        files = [self.output_dir / part.path for part in parts]
+        receipt = self._receipt(name, [part.digest for part in parts])
         try:
             with publish(self.output_dir / name) as file:
-                checksum = 0
+                crc32 = 0
                 for chunk in (chunk for each in files for chunk in read_chunks(each)):
                     file.write(chunk)
-                    checksum = zlib.crc32(chunk, checksum)
+                    crc32 = zlib.crc32(chunk, crc32)
                 # Before the shard appears, so that no kill leaves a shard without its receipt.
-                write(self._work(f"{name}.json"), json.dumps([checksum, parts]).encode())
-        except FileNotFoundError:
-            if self._published_parts(name) != parts:  # Or else this task's twin got here first.
+                write_receipt(receipt, {name: crc32}, json.dumps(parts).encode())
+        except FileNotFoundError:  # Harmless if another run of this task has done the work.
+            if read_receipt(receipt, self.output_dir) is None:
                 raise
         concurrently(remove, files)
+        return shard
 
-    def finished_parts(self, shard: ImageShard) -> list[Part] | None:
-        """A shard's parts, if an earlier run wrote just what this one would."""
-        parts = self._published_parts(shard.name)
-        if parts is None or len(parts) != len(shard.parts):
-            return None
-        for part, entries in zip(parts, shard.parts, strict=True):
-            if (part.skipped and self.on_error == "raise") or part.digest != self._read(entries)[0]:
-                return None
-        return parts
+    def find_finished(self, shard: tuple[str, list[list[Entry]]]) -> EncodedShard | None:
+        """Find the shard that an earlier run wrote, if it is just what this run would write."""
+        name, planned_parts = shard
+        receipt = self._receipt(name, [self._read_sources(each)[0] for each in planned_parts])
+        parts = [Part(*part) for part in json.loads(read_receipt(receipt, self.output_dir) or "[]")]
+        is_usable = self.skips_bad_rows or not any(part.skipped for part in parts)
+        return (name, parts) if parts and is_usable else None
 
-    def _read(self, entries: Sequence[Entry]) -> tuple[str, list[list[bytes] | DataError]]:
-        """A digest of all that decides these entries' rows, and their files' contents."""
+    def _read_sources(self, entries: Sequence[Entry]) -> tuple[str, list[list[bytes] | DataError]]:
+        """The digest of the part that these entries make, and the contents of their files."""
         sources = [read_entry(self.data_dir, entry) for entry in entries]
-        contents = [[] if isinstance(each, DataError) else each for each in sources]
-        sizes = [[len(content) for content in each] for each in contents]
-        settings = [self.size, self.image_format, PIL.__version__]
         # The entries' numbers keep equal rows in separate parts, so each shard may delete its own.
-        digest = hashlib.sha256(json.dumps([settings, entries, sizes]).encode())
-        for content in (content for each in contents for content in each):
-            digest.update(content)
-        return digest.hexdigest()[:32], sources
+        return task_digest(self.size, self.image_format, PIL.__version__, entries, sources), sources
 
-    def _published_parts(self, name: str) -> list[Part] | None:
-        """What a shard's receipt lists, if the shard is there and matches it."""
-        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):
-            expected, parts = json.loads(read(self._work(f"{name}.json")))
-            checksum = 0
-            for chunk in read_chunks(self.output_dir / name):
-                checksum = zlib.crc32(chunk, checksum)
-            if checksum == expected:
-                return [Part(*part) for part in parts]
-        return None
-
-    def _work(self, name: str) -> Location:
-        return self.output_dir / f"{_WORK_FOLDER}/{name}"
+    def _receipt(self, name: str, part_digests: list[str]) -> Location:
+        return self.output_dir / f"{_WORK_FOLDER}/{task_digest(name, part_digests)}{RECEIPT_SUFFIX}"
 
 
 def shard_names(names: Iterable[str]) -> list[str]:
-    """Those that name shards, in order: 9999.tsv comes before 10000.tsv."""
-    return sorted(filter(_SHARD.fullmatch, names), key=lambda name: (len(name), name))
+    """Those of the names that are shards', in order: 9999.tsv comes before 10000.tsv."""
+    return sorted(filter(_SHARD_NAME.fullmatch, names), key=lambda name: (len(name), name))
 
 
-def clear_work(output_dir: Location) -> None:
-    """Delete parts and drafts, and the receipts unless an incomplete job will need them."""
-    remove_drafts(output_dir)
-    _remove_work(output_dir, lambda name: name.endswith(".part") or bool(drafted_name(name)))
-    if not is_file(output_dir / INCOMPLETE):
-        remove_receipts(output_dir)
-
-
-def remove_receipts(output_dir: Location) -> None:
-    """Delete the receipts of a job that is complete."""
-    _remove_work(output_dir, lambda name: name.endswith(".tsv.json"))
-
-
-def remove_drafts(output_dir: Location) -> None:
-    """Delete the half-written shards of a killed run."""
-    for name in listing(output_dir):
-        if _SHARD.fullmatch(drafted_name(name) or ""):
-            remove(output_dir / name)
-
-
-def _remove_work(output_dir: Location, is_doomed: Callable[[str], bool]) -> None:
+def remove_leftovers(output_dir: Location, *suffixes: str) -> None:
+    """Delete the half-written files of a killed run, and the work files with these suffixes."""
     work = output_dir / _WORK_FOLDER
-    concurrently(remove, [work / name for name in listing(work) if is_doomed(name)])
+    drafts = [name for name in listing(output_dir) if shard_names([drafted_name(name) or ""])]
+    in_work = [name for name in listing(work) if drafted_name(name) or name.endswith(suffixes)]
+    concurrently(remove, [output_dir / name for name in drafts] + [work / name for name in in_work])
     remove_if_empty(work)

@@ -35,7 +35,7 @@ def select_chunks(
     if not found:
         raise DataError(
             f"No branch of {repository} matches {list(filters)}. Besides main, it has:"
-            + (_listed(branches) or " none.")
+            + (_one_per_line(branches) or " none.")
         )
     if chunked := [branch for branch in found if "--chunk" in branch]:
         for branch in sorted(set(found) - set(chunked)):
@@ -45,12 +45,12 @@ def select_chunks(
     if len(configs) > 1:
         raise DataError(
             f"The branches of {repository} that match {list(filters)} belong to {len(configs)} "
-            f"configs. Add filter strings that leave one of:{_listed(configs)}"
+            f"configs. Add filter strings that leave one of:{_one_per_line(configs)}"
         )
     if not chunked:
         return configs[0], [Chunk(found[0], commits[found[0]], None)]
 
-    ranges = {branch: _rows(branch) for branch in found}
+    ranges = {branch: _parse_range(branch) for branch in found}
     found.sort(key=lambda branch: (ranges[branch].start, ranges[branch].stop))
     faults, end = [], 0
     for branch in found:
@@ -61,15 +61,15 @@ def select_chunks(
             faults.append(f"an overlap: rows {rows.start}_{min(end, rows.stop)} come twice")
         end = max(end, rows.stop)
     if faults:
-        held = ", ".join(f"{ranges[branch].start}_{ranges[branch].stop}" for branch in found)
+        listed = ", ".join(f"{ranges[branch].start}_{ranges[branch].stop}" for branch in found)
         raise DataError(
-            f"{repository}: {configs[0]} has {'; '.join(faults)}. Its chunks are {held}. "
+            f"{repository}: {configs[0]} has {'; '.join(faults)}. Its chunks are {listed}. "
             "Push what is missing, and delete what is repeated."
         )
     return configs[0], [Chunk(branch, commits[branch], ranges[branch]) for branch in found]
 
 
-def _rows(branch: str) -> range:
+def _parse_range(branch: str) -> range:
     match = _RANGE.fullmatch(branch.partition("--chunk")[2])
     if not match or int(match[1]) >= int(match[2]):
         raise DataError(
@@ -78,6 +78,6 @@ def _rows(branch: str) -> range:
     return range(int(match[1]), int(match[2]))
 
 
-def _listed(names: Sequence[str]) -> str:
+def _one_per_line(names: Sequence[str]) -> str:
     more = [f"and {len(names) - _MOST_LISTED} more"] if len(names) > _MOST_LISTED else []
     return "".join(f"\n  {name}" for name in [*names[:_MOST_LISTED], *more])

@@ -12,7 +12,7 @@ def list_branches(repository: str) -> dict[str, str]:
     """Each branch's latest commit."""
     endpoint = require_extra("datasets", "hub").config.HF_ENDPOINT
     api = require_extra("huggingface_hub", "hub").HfApi(endpoint=endpoint)
-    with _errors(repository, ConnectionError):
+    with _translating_errors(repository, ConnectionError):
         refs = api.list_repo_refs(repository, repo_type="dataset")
     return {branch.name: branch.target_commit for branch in refs.branches}
 
@@ -23,7 +23,7 @@ def load_chunk(repository: str, split: str, chunk: Chunk) -> Any:
     if int(datasets.__version__.partition(".")[0]) < 4:
         raise ImportError('This needs datasets 4.0 or later. Run: pip install -U "datasets>=4"')
     where = f"{repository}, branch {chunk.branch}"
-    with _errors(where, DataError):
+    with _translating_errors(where, DataError):
         builder = datasets.load_dataset_builder(repository, revision=chunk.commit)
     # Whatever the revision, datasets prefers a local folder of that name, and in an outage it
     # falls back on what it cached last, which is another chunk.
@@ -32,21 +32,21 @@ def load_chunk(repository: str, split: str, chunk: Chunk) -> Any:
             f"{where}: got a local copy instead of commit {chunk.commit}. Either the Hub failed "
             f"to answer, or the working directory has a folder named {repository}."
         )
-    with _errors(where, DataError):
+    with _translating_errors(where, DataError):
         builder.download_and_prepare()
         return builder.as_dataset(split=split)
 
 
 def push(dataset: Any, repository: str, config: str, split: str, private: bool) -> str:
     """Commit a config to the main branch, and give that commit's URL."""
-    with _errors(f"Pushing {config} to {repository}", ConnectionError):
+    with _translating_errors(f"Pushing {config} to {repository}", ConnectionError):
         commit = dataset.push_to_hub(repository, config_name=config, split=split, private=private)
     return str(commit.commit_url)
 
 
 @contextlib.contextmanager
-def _errors(where: str, otherwise: type[Exception]) -> Iterator[None]:
-    """The clients' errors have no common base, and their HTTP library changes between releases."""
+def _translating_errors(where: str, otherwise: type[Exception]) -> Iterator[None]:
+    """Raise the Hub clients' errors, which have no common base, as this library's own."""
     hub = require_extra("huggingface_hub.errors", "hub")
     try:
         yield

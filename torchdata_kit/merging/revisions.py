@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from torchdata_kit.errors import ConfigError, DataError, require_extra, require_int
-from torchdata_kit.jobs import progress_bar, run_tasks
+from torchdata_kit.jobs import collect, run_tasks
 from torchdata_kit.merging.revision_chunks import Chunk, select_chunks
 from torchdata_kit.merging.revision_hub import list_branches, load_chunk, push
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
@@ -69,11 +69,8 @@ def merge_dataset_revisions(
     config, chunks = select_chunks(dataset_name, list_branches(dataset_name), filters)
     if expected_rows is None:
         expected_rows = next((rows for name, rows in _KNOWN_SIZES.items() if name in config), None)
-    loaded = []
-    with progress_bar("Loading branches", len(chunks), "branch") as bar:
-        for each in run_tasks(partial(load_chunk, dataset_name, dataset_split), chunks, None):
-            loaded.append(each)
-            bar.update()
+    downloads = run_tasks(partial(load_chunk, dataset_name, dataset_split), chunks, None)
+    loaded = collect(downloads, "Loading branches", len(chunks), "branch")
     _check_counts(config, chunks, loaded, expected_rows)
     _check_columns(chunks, loaded)
     if unique_column:
@@ -115,7 +112,7 @@ def _check_counts(
 
 
 def _check_columns(chunks: Sequence[Chunk], loaded: Sequence[Any]) -> None:
-    """Names and types must agree. A column of nothing but ``None`` fits any type."""
+    """Refuse chunks whose columns differ in name or type. A column of ``None`` fits any type."""
     untyped = require_extra("datasets", "hub").Value("null")
     typed: dict[str, tuple[str, Any]] = {}
     for chunk, dataset in zip(chunks, loaded, strict=True):
@@ -142,9 +139,9 @@ def _check_unique(column: str, chunks: Sequence[Chunk], loaded: Sequence[Any]) -
     values = [list(map(repr, dataset.data.column(column).to_pylist())) for dataset in loaded]
     counts = Counter(value for each in values for value in each)
     if repeated := [value for value, count in counts.items() if count > 1]:
-        homes = [c.branch for c, each in zip(chunks, values, strict=True) if repeated[0] in each]
+        places = [c.branch for c, each in zip(chunks, values, strict=True) if repeated[0] in each]
         raise DataError(
             f"Found duplicates of {len(repeated):,} values of {column!r}. The first, "
-            f"{repeated[0]:.80}, is in {' and '.join(homes)}. If that is intended, pass another "
+            f"{repeated[0]:.80}, is in {' and '.join(places)}. If that is intended, pass another "
             "unique_column, or an empty one."
         )

@@ -73,7 +73,7 @@ def source_names(merged: SplitManifest) -> list[str]:
     return [str(name) for name in names] if isinstance(names, list) else []
 
 
-def holds_manifest(merged: SplitManifest, shard: SplitManifest, is_first: bool) -> bool:
+def contains_manifest(merged: SplitManifest, shard: SplitManifest, is_first: bool) -> bool:
     """Whether a merged manifest has all that a merge would take from this shard."""
     held = merged["sequences"]
     if is_first:
@@ -85,6 +85,6 @@ def holds_manifest(merged: SplitManifest, shard: SplitManifest, is_first: bool) 
     )
 
 
-def holds_stats(merged: str, text: str) -> bool:
+def contains_stats(merged: str, text: str) -> bool:
     """Whether merged stats have this text as whole paragraphs: "n: 1" is not in "n: 12"."""
     return not text or f"\n\n{text}\n\n" in f"\n\n{merged}\n\n"

@@ -78,15 +78,15 @@ def merge_split_manifests(
     present = sorted(filter(_SHARD.fullmatch, entries), key=_deletion_order)
     merged = _earlier_output(output) if out_name in entries else None
     sources = manifests.source_names(merged) if merged else []
-    known = [_index(name) for name in (*present, *sources) if _SHARD.fullmatch(name)]
+    known = [_split_number(name) for name in (*present, *sources) if _SHARD.fullmatch(name)]
     if not known:
         raise FileNotFoundError(f"{folder}: found no shards, such as {_MANIFEST.format(0)}.")
     count = num_splits or max(known) + 1
     shards, faults = _read_shards(folder, present, count)
 
-    if missing := _missing(present, max(count, len(sources))):
+    if missing := _missing_names(present, max(count, len(sources))):
         if merged and sources:
-            faults += _not_merged(shards, count, merged, output, stats_output)
+            faults += _differences_from_outputs(shards, count, merged, output, stats_output)
         if faults or not sources:
             faults.insert(0, f"Missing: {', '.join(missing)}. Run those jobs again.")
     if faults:
@@ -97,11 +97,11 @@ def merge_split_manifests(
         merged = manifests.join_manifests({name: shards[name] for name in names})
         stats = manifests.stats_bytes(shards[_STATS.format(i)] for i in range(count))
         if not dry_run:
-            _publish({stats_output: stats, output: manifests.manifest_bytes(merged)})
-    doomed = present if delete_shards else []
+            _write_and_verify({stats_output: stats, output: manifests.manifest_bytes(merged)})
+    to_delete = present if delete_shards else []
     if not dry_run:
         drafts = [name for name in entries if drafted_name(name) in (out_name, stats_out_name)]
-        for step in (doomed[:1], doomed[1:] + drafts):
+        for step in (to_delete[:1], to_delete[1:] + drafts):
             concurrently(remove, [folder / name for name in step])
     return SplitMergeReport(
         output=str(output),
@@ -109,7 +109,7 @@ def merge_split_manifests(
         num_splits=count,
         num_sequences=len(merged["sequences"]),
         num_files=sum(map(len, merged["sequences"].values())),
-        deleted=len(doomed),
+        deleted=len(to_delete),
         already_merged=bool(missing),
         dry_run=bool(dry_run),
     )
@@ -126,12 +126,12 @@ def _check_output_names(out_name: str, stats_out_name: str) -> None:
         raise ConfigError(f"out_name and stats_out_name are both {out_name!r}. Change one.")
 
 
-def _index(shard: str) -> int:
+def _split_number(shard: str) -> int:
     return int(re.sub("[^0-9]", "", shard)[:100])
 
 
 def _deletion_order(shard: str) -> tuple[int, str]:
-    return _index(shard), shard
+    return _split_number(shard), shard
 
 
 def _earlier_output(output: Location) -> SplitManifest | None:
@@ -145,12 +145,12 @@ def _earlier_output(output: Location) -> SplitManifest | None:
 def _read_shards(
     folder: Location, names: Collection[str], count: int
 ) -> tuple[dict[str, Any], list[str]]:
-    """Each sound shard's manifest or text by name, and what is wrong with the others."""
+    """Parse the shards. Return each good one's content by name, and the faults of the others."""
     wanted, faults = [], []
     for name in names:
-        if name not in (_MANIFEST.format(_index(name)), _STATS.format(_index(name))):
+        if name not in (_MANIFEST.format(_split_number(name)), _STATS.format(_split_number(name))):
             faults.append(f"{name}: a shard's name has no capitals or leading zeros. Rename it.")
-        elif _index(name) >= count:
+        elif _split_number(name) >= count:
             faults.append(f"{name} is beyond num_splits={count}. Raise that, or move the file.")
         else:
             wanted.append(name)
@@ -167,11 +167,13 @@ def _read_shards(
     return {name: each for name, each in found.items() if not isinstance(each, DataError)}, faults
 
 
-def _missing(present: Iterable[str], count: int) -> list[str]:
+def _missing_names(present: Iterable[str], count: int) -> list[str]:
     """The names below ``count`` that are absent. A long gap is given by its two ends."""
     missing = []
     for pattern in (_MANIFEST, _STATS):
-        found = {_index(name) for name in present if name == pattern.format(_index(name))}
+        found = {
+            _split_number(name) for name in present if name == pattern.format(_split_number(name))
+        }
         for before, after in pairwise([-1, *sorted(i for i in found if i < count), count]):
             if after - before - 1 > _LONGEST_LISTED_GAP:
                 missing.append(f"{pattern.format(before + 1)} to {pattern.format(after - 1)}")
@@ -180,14 +182,14 @@ def _missing(present: Iterable[str], count: int) -> list[str]:
     return missing
 
 
-def _not_merged(
+def _differences_from_outputs(
     shards: dict[str, Any],
     count: int,
     merged: SplitManifest,
     output: Location,
     stats_output: Location,
 ) -> list[str]:
-    """Why the outputs are not simply those of a run that was stopped while it deleted."""
+    """List what the outputs lack. If nothing, an earlier run was killed while deleting shards."""
     sources = set(manifests.source_names(merged))
     faults = []
     if len(sources) != count or sources != set(map(_MANIFEST.format, range(count))):
@@ -199,17 +201,20 @@ def _not_merged(
         faults.append(f"{stats_output.name} is missing.")
     for name, content in shards.items():
         if name.endswith(".txt"):
-            holder, held = stats_output, manifests.holds_stats(stats, content)
+            merged_file, is_included = stats_output, manifests.contains_stats(stats, content)
         else:
-            holder, held = output, manifests.holds_manifest(merged, content, _index(name) == 0)
-        if _MANIFEST.format(_index(name)) not in sources:
+            merged_file, is_included = (
+                output,
+                manifests.contains_manifest(merged, content, _split_number(name) == 0),
+            )
+        if _MANIFEST.format(_split_number(name)) not in sources:
             faults.append(f"{name} is not among the sources of {output.name}.")
-        elif not held:
-            faults.append(f"{name} holds data that {holder.name} lacks.")
+        elif not is_included:
+            faults.append(f"{name} holds data that {merged_file.name} lacks.")
     return faults
 
 
-def _publish(outputs: dict[Location, bytes]) -> None:
+def _write_and_verify(outputs: dict[Location, bytes]) -> None:
     for location, data in outputs.items():
         write(location, data)
     for location, data in outputs.items():

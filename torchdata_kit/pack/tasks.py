@@ -1,27 +1,18 @@
-"""One task of a pack job: load a run of clips, write their shard, and leave a receipt.
+"""One task of a pack job: load a run of clips, write their shard, and leave a receipt."""
 
-A receipt is named by a digest of all that the shard was made from. So a rerun finds the work that
-is done, but never takes work whose inputs have changed since.
-"""
-
-import contextlib
-import hashlib
-import importlib.metadata
 import json
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cache
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import pyarrow as pa
 
 from torchdata_kit.errors import DataError, with_advice
-from torchdata_kit.pack.format import SHARD_BYTES, UNFINISHED, File, parse_fields, parse_shard
+from torchdata_kit.jobs.receipts import read_receipt, task_digest, write_receipt
+from torchdata_kit.pack.format import SHARD_BYTES, UNFINISHED, parse_fields, parse_shard
 from torchdata_kit.pack.shards import ITEM_OVERHEAD_BYTES, Arrays, ShardWriter, Stored
 from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.publishing import write
-from torchdata_kit.storage.reading import read, read_each
+from torchdata_kit.storage.reading import read_each
 from torchdata_kit.storage.versions import version
 
 Clip = TypeVar("Clip")
@@ -84,16 +75,17 @@ class StoreClips(Generic[Clip]):
     skips_bad_clips: bool
 
     def __call__(self, clips: list[Clip]) -> Outcome:
-        receipt = self.folder / UNFINISHED / f"task-{self._digest(clips)}.arrow"
-        with contextlib.suppress(FileNotFoundError, KeyError, ValueError, pa.ArrowException):
-            outcome = _parse_receipt(read(receipt))
-            files = [file for shard in outcome.stored.shards for file in shard.values()]
-            is_whole = all(file.is_at(self.folder / file.name) for file in files)
-            if is_whole and (self.skips_bad_clips or not outcome.faults):
+        sources = list(dict.fromkeys(file for clip in clips for file in self.loader.files(clip)))
+        versions = [str(each) for each in read_each(sources, version)]
+        digest = task_digest(self.loader, clips, versions)
+        receipt = self.folder / UNFINISHED / f"task-{digest}.arrow"
+        if result := read_receipt(receipt, self.folder):
+            outcome = _parse_outcome(result)
+            if self.skips_bad_clips or not outcome.faults:
                 return outcome
         outcome = self._store(clips)
-        if outcome.stored.shards:
-            write(receipt, _receipt(outcome))
+        if files := [file for shard in outcome.stored.shards for file in shard.values()]:
+            write_receipt(receipt, {file.name: file.crc32 for file in files}, _to_bytes(outcome))
         return outcome
 
     def _store(self, clips: list[Clip]) -> Outcome:
@@ -110,42 +102,8 @@ class StoreClips(Generic[Clip]):
                     raise with_advice(loaded)
         return Outcome(writer.finish(), faults)
 
-    def _digest(self, clips: list[Clip]) -> str:
-        files = list(dict.fromkeys(file for clip in clips for file in self.loader.files(clip)))
-        versions = [str(each) for each in read_each(files, version)]
-        return _Digester().digest((_release(), self.loader, clips, versions))
 
-
-@cache
-def _release() -> str | None:
-    """Another release may make other arrays from the same files."""
-    try:
-        return importlib.metadata.version("torchdata-kit")
-    except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
-        return None
-
-
-class _Digester(pickle.Pickler):
-    """Hashes a value through its pickle, which is never stored or loaded."""
-
-    def __init__(self) -> None:
-        super().__init__(self, protocol=5)
-        self.fast = True  # Without its memo, a pickle does not depend on which objects are one.
-        self._sha256 = hashlib.sha256()
-
-    def digest(self, value: object) -> str:
-        self.dump(value)
-        return self._sha256.hexdigest()[:32]
-
-    def write(self, data: "bytes | pickle.PickleBuffer") -> None:
-        self._sha256.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
-
-    def reducer_override(self, value: object) -> Any:
-        # Not its options: a rerun may come with a fresh token.
-        return (str, (str(value),)) if isinstance(value, Location) else NotImplemented
-
-
-def _receipt(outcome: Outcome) -> bytes:
+def _to_bytes(outcome: Outcome) -> bytes:
     stored = outcome.stored
     facts = {
         "fields": {name: asdict(each) for name, each in stored.fields.items()},
@@ -156,15 +114,11 @@ def _receipt(outcome: Outcome) -> bytes:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as stream:
         stream.write_table(table)
-    body: bytes = sink.getvalue().to_pybytes()
-    return File.of(body).digest.encode() + body
+    return bytes(sink.getvalue())
 
 
-def _parse_receipt(data: bytes) -> Outcome:
-    digest, body = data[:32], data[32:]
-    if File.of(body).digest.encode() != digest:
-        raise ValueError("a damaged receipt")
-    table = pa.ipc.open_stream(body).read_all()
+def _parse_outcome(data: bytes) -> Outcome:
+    table = pa.ipc.open_stream(data).read_all()
     facts = json.loads(table.schema.metadata[b"facts"])
     fields = parse_fields(facts["fields"])
     shards = [parse_shard(shard, fields) for shard in facts["shards"]]

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain, islice
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
-from torchdata_kit.errors import ConfigError
+from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.storage.location import Location
 
 T = TypeVar("T")
@@ -29,13 +29,14 @@ def run_tasks(
     task: Callable[[T], R],
     inputs: Iterable[T],
     executor: Executor | None,
-    touches: Iterable[Location] = (),
+    touches: Collection[Location] = (),
 ) -> Generator[R, None, None]:
     """Yield ``task(input)`` for each input, in order, with few tasks pending at a time.
 
     A task must pickle, and must be safe to run twice. ``touches`` are the locations it uses.
     Without an executor the job starts in this process, and spreads over all cores if it lasts.
     When the generator ends, however it ends, no task of a local executor is still running.
+    After a ``DataError``, the tasks that were handed out are finished first, on any executor.
     """
     private = next((location for location in touches if location.is_private), None)
     remaining = iter(inputs)
@@ -54,9 +55,13 @@ def run_tasks(
     if len(ahead) < 2:
         yield from map(task, chain(ahead, remaining))
         return
-    in_process = private is not None or multiprocessing.current_process().daemon
-    with ThreadPoolExecutor(len(ahead)) if in_process else local_processes(len(ahead)) as pool:
+    with local_workers(len(ahead), touches) as pool:
         yield from _run_on(pool, task, chain(_drain(ahead), remaining))
+
+
+def collect(results: Iterable[R], description: str, total: int, unit: str) -> list[R]:
+    """Gather the results of ``run_tasks``, with a progress bar that counts them."""
+    return list(tqdm(results, description, total, unit=unit, disable=None, leave=False))
 
 
 def check_executor(executor: object) -> None:
@@ -66,6 +71,14 @@ def check_executor(executor: object) -> None:
             f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
             "For a Dask client, pass client.get_executor(pure=False)."
         )
+
+
+def local_workers(count: int, touches: Collection[Location]) -> Executor:
+    """Processes on this machine, or threads where processes cannot do the work."""
+    is_private = any(location.is_private for location in touches)
+    if count == 1 or is_private or multiprocessing.current_process().daemon:
+        return ThreadPoolExecutor(count)
+    return local_processes(count)
 
 
 def local_processes(count: int) -> ProcessPoolExecutor:
@@ -93,6 +106,10 @@ def _run_on(executor: Executor, task: Callable[[T], R], inputs: Iterator[T]) -> 
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    except DataError:
+        # A cluster cannot stop a task, which might then write after the caller has cleaned up.
+        wait(pending)
+        raise
     finally:
         wait([future for future in pending if not future.cancel()])
 
