@@ -79,11 +79,11 @@ def test_a_run_that_stops_and_resumes_many_times_equals_an_unbroken_one(case, st
     assert batches == stream(loader_of(case.samplers()[-1]), len(batches))
 
 
-def run_in_legs(legs, steps):
-    """One epoch, each leg but the last stopped after some steps: ``[leg][rank][step]`` batches."""
+def run_in_segments(segments, steps):
+    """One epoch, with a stop after each count of steps: ``[segment][rank][step]`` batches."""
     state, run = None, []
-    for leg, count in zip(legs, [*steps, None], strict=True):
-        loaders = list(map(loader_of, leg.samplers()))
+    for segment, count in zip(segments, [*steps, None], strict=True):
+        loaders = list(map(loader_of, segment.samplers()))
         for loader in loaders:
             if state:
                 loader.load_state_dict(state)
@@ -92,25 +92,25 @@ def run_in_legs(legs, steps):
         run.append([list(islice(loader, count)) for loader in loaders])
         assert [len(r) + each.steps_left for r, each in zip(run[-1], loaders, strict=True)] == left
         state = saved(loaders[0])
-        if leg.even_steps:
+        if segment.even_steps:
             assert all(saved(loader) == state for loader in loaders)
     return run
 
 
 @given(datasets(), st.lists(st.integers(0, 8), min_size=1, max_size=3), st.data())
 def test_an_epoch_resumed_under_other_settings_keeps_its_promises(items, steps, data):
-    legs = [data.draw(with_settings(items, drop_last=False)) for _ in range(len(steps) + 1)]
-    run = run_in_legs(legs, steps)
+    segments = [data.draw(with_settings(items, drop_last=False)) for _ in range(len(steps) + 1)]
+    run = run_in_segments(segments, steps)
     whole = replace(items, batch_size=1)
-    expected, seen = Counter(flat(run_in_legs([whole], [])[0][0])), Counter()
-    for leg, ranks in zip(legs, run, strict=True):
-        assert len(set(map(len, ranks))) <= (1 if leg.even_steps else 2)
+    expected, seen = Counter(flat(run_in_segments([whole], [])[0][0])), Counter()
+    for segment, ranks in zip(segments, run, strict=True):
+        assert len(set(map(len, ranks))) <= (1 if segment.even_steps else 2)
         for batch in flat(ranks):
-            assert leg.fits(len(batch), max(items.lengths[i] for i, _, _ in batch))
+            assert segment.fits(len(batch), max(items.lengths[i] for i, _, _ in batch))
             assert len({items.label(i) for i, _, _ in batch}) == 1
         if repeats := set(flat(flat(ranks))) - set(expected):
-            assert leg.even_steps
-            assert len(repeats) < leg.ranks
+            assert segment.even_steps
+            assert len(repeats) < segment.ranks
             assert set(map(len, flat(ranks))) == {1}
         seen.update(flat(flat(ranks)))
     assert expected <= seen
@@ -119,15 +119,15 @@ def test_an_epoch_resumed_under_other_settings_keeps_its_promises(items, steps, 
 
 @given(datasets(weighted=False), st.lists(st.integers(0, 4), min_size=1, max_size=3), st.data())
 def test_drop_last_still_gives_full_steps_and_no_repeats_under_other_settings(items, steps, data):
-    legs = [data.draw(with_settings(items, even_steps=False)) for _ in range(len(steps) + 1)]
-    run = run_in_legs(legs, steps)
+    segments = [data.draw(with_settings(items, even_steps=False)) for _ in range(len(steps) + 1)]
+    run = run_in_segments(segments, steps)
     assert max(Counter(i for i, _, _ in flat(flat(flat(run)))).values()) == 1
-    for leg, ranks in zip(legs, run, strict=True):
-        for step in zip(*ranks, strict=True) if leg.drop_last else ():
+    for segment, ranks in zip(segments, run, strict=True):
+        for step in zip(*ranks, strict=True) if segment.drop_last else ():
             (size,) = set(map(len, step))
             longest = max(items.lengths[i] for i, _, _ in flat(step))
-            assert leg.fits(size, longest)
-            assert not leg.fits(size + 1, longest)
+            assert segment.fits(size, longest)
+            assert not segment.fits(size + 1, longest)
 
 
 def test_an_epoch_on_four_ranks_then_three_then_one_sees_every_item_once():

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 
 from tests.sampling.cases import cases, epoch_of, flat
-from torchdata_kit import DDPIndexBatchSampler
+from torchdata_kit import ConfigError, DDPIndexBatchSampler
+from torchdata_kit.sampling.sampler import measured_plan
 
 measured = cases().filter(lambda case: case.form != "indices")
 
@@ -70,3 +71,12 @@ def test_the_largest_batches_are_the_epochs_worst_on_any_rank(case):
     for batch, key in zip(largest, [lambda b: len(b) * longest(b), len, longest], strict=True):
         assert batch in batches
         assert key(batch) == max(map(key, batches))
+
+
+def test_a_plan_for_drawing_has_the_epochs_shapes_and_needs_lengths():
+    plan = measured_plan(DDPIndexBatchSampler(lengths=[10, 2, 4], max_tokens=10))
+    assert plan.pool.lengths.tolist() == [2, 4, 10]
+    assert (plan.sizes.tolist(), plan.longest.tolist()) == ([2, 1], [4, 10])
+    assert plan.settings.max_tokens == 10
+    with pytest.raises(ConfigError, match="lengths"):
+        measured_plan(DDPIndexBatchSampler(range(10), 4))

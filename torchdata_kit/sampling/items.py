@@ -42,16 +42,16 @@ def edges_of(sizes: ArrayLike) -> Ints:
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
 
 
-def spread(size: int, count: int, turn: int) -> Ints:
-    """``count`` evenly spaced positions below ``size``. Each turn moves them on by one.
+def spread(size: int, count: int, rotation: int) -> Ints:
+    """``count`` evenly spaced positions below ``size``. Each rotation moves them on by one.
 
-    turn 0   x . x . .      Over any run of turns, two positions are
-    turn 1   . x . x .      taken equally often, to within one.
-    turn 2   . . x . x
+    rotation 0   x . x . .      Over any run of rotations, two positions are
+    rotation 1   . x . x .      taken equally often, to within one.
+    rotation 2   . . x . x
     """
     if count in (0, size):
         return np.arange(count)
-    return (np.arange(count) * size + turn * count % size) // count
+    return (np.arange(count) * size + rotation * count % size) // count
 
 
 class Items:
@@ -82,9 +82,9 @@ class Items:
         self.quotas = _quotas(self.labels, sizes, {} if group_weights is None else group_weights)
         self.unweighted = self.quotas == sizes and all(sizes)
 
-    def pool(self, turn: int) -> Pool:
-        """One epoch's items. A weight's fractional part takes other items at each turn."""
-        return self._weighted(lambda size, count: spread(size, count, turn))
+    def pool(self, rotation: int) -> Pool:
+        """One epoch's items. A weight's fractional part takes other items as it rotates."""
+        return self._weighted(lambda size, count: spread(size, count, rotation))
 
     def longest_pool(self) -> Pool:
         """A pool with, at each position, the longest item that any epoch can have there."""

@@ -9,7 +9,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from torchdata_kit.batching.dataset import BatchedDataset
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.sampling.items import Items
-from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
+from torchdata_kit.sampling.sampler import DDPIndexBatchSampler, progress_of
 from torchdata_kit.sampling.state import decode, encode
 
 Item = TypeVar("Item")
@@ -42,12 +42,12 @@ class ResumableLoader(DataLoader[Item]):
             )
         if not options.get("in_order", True):
             raise ConfigError("Resuming needs batches in order: leave out in_order=False.")
-        _check_dataset(dataset, batch_sampler._planner.items)
+        self._progress = progress_of(batch_sampler)
+        _check_dataset(dataset, self._progress.planner.items)
         if isinstance(dataset, BatchedDataset):
             options.setdefault("collate_fn", dataset.collate)
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
-        self._progress = batch_sampler._progress
-        self._feed = _Feed()
+        self._index_source = _IndexSource()
 
     @property
     def steps_left(self) -> int:
@@ -71,7 +71,7 @@ class ResumableLoader(DataLoader[Item]):
 
     # A generator, so that workers start at the first batch: Lightning calls set_epoch after iter().
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._feed.batches = current = self.batch_sampler._begin()
+        self._index_source.batches = current = self._progress.begin()
         for batch in super().__iter__():
             current.count()
             yield batch
@@ -79,11 +79,15 @@ class ResumableLoader(DataLoader[Item]):
     @property
     def _index_sampler(self) -> Iterable[list[int]]:
         """Where DataLoader reads indices. Reading the sampler itself would count prefetches."""
-        return self._feed
+        return self._index_source
 
 
-class _Feed:
-    """The current pass, in one object for good: persistent workers keep the first they see."""
+class _IndexSource:
+    """Holds the current pass.
+
+    Persistent workers keep the first sampler they see, so this object stays and its contents
+    change.
+    """
 
     batches: Iterable[list[int]] = ()
 

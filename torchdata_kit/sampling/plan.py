@@ -5,7 +5,9 @@ need only name it. Its randomness is PCG64's raw output, which NumPy keeps the s
 unlike that of ``Generator`` methods.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -41,16 +43,17 @@ class Plan:
         Ranks that a short last step does not reach go round its batches again.
         """
         first = step * self.settings.num_replicas
-        lap, place = divmod(rank, len(self.order) - first)
-        return int(self.order[first + place]), lap
+        duplicate, place = divmod(rank, len(self.order) - first)
+        return self.order.item(first + place), duplicate
 
-    def contents(self, batch: int, lap: int = 0) -> tuple[list[int], int]:
+    def contents(self, batch: int, duplicate: int = 0) -> tuple[list[int], int]:
         """A batch's dataset indices, and which copy of those items it holds."""
-        slots = self.slots[self.edges[batch] : self.edges[batch + 1]]
-        copy = self.pool.copies[self.pool.edges.searchsorted(slots[0], "right") - 1]
-        if lap:
-            copy += lap * (self.pool.copies.max() + 1)
-        return self.pool.indices[slots].tolist(), int(copy)
+        slots = self.slots[self.edges.item(batch) : self.edges.item(batch + 1)]
+        run_edges, copies = self._runs
+        copy = copies[bisect_right(run_edges, slots.item(0)) - 1]
+        if duplicate:
+            copy += duplicate * (max(copies) + 1)
+        return self.pool.indices.take(slots).tolist(), copy
 
     def rest(self, steps: int) -> Pool:
         """What is left after some steps. After the last, nothing is, even with ``drop_last``."""
@@ -60,14 +63,19 @@ class Plan:
         left[self.slots[np.repeat(taken, self.sizes)]] = False
         return self.pool.where(left)
 
+    @cached_property
+    def _runs(self) -> tuple[list[int], list[int]]:
+        """The pool's edges and copies as lists, which are faster to search for one batch."""
+        return self.pool.edges.tolist(), self.pool.copies.tolist()
+
 
 def deal(
-    pool: Pool, shapes: Shapes, settings: Settings, turn: int, random: np.random.PCG64
+    pool: Pool, shapes: Shapes, settings: Settings, rotation: int, random: np.random.PCG64
 ) -> Plan:
-    """Fill the shapes from a pool. ``turn`` moves the items that ``drop_last`` leaves out."""
+    """Fill the shapes from a pool. ``rotation`` moves what ``drop_last`` leaves out."""
     shuffler = random if settings.shuffle else None
     if settings.drop_last:
-        slots = _fill_full_steps(pool, shapes, settings.num_replicas, turn, shuffler)
+        slots = _fill_full_steps(pool, shapes, settings.num_replicas, rotation, shuffler)
     else:
         slots = _permutation(shapes.bins[:, 1], shuffler)
     edges = edges_of(shapes.sizes)
@@ -103,7 +111,7 @@ def _permutation(sizes: Ints | list[int], random: np.random.PCG64 | None) -> Int
 
 
 def _fill_full_steps(
-    pool: Pool, shapes: Shapes, ranks: int, turn: int, random: np.random.PCG64 | None
+    pool: Pool, shapes: Shapes, ranks: int, rotation: int, random: np.random.PCG64 | None
 ) -> Ints:
     """Give each step its anchor, and fill the other places from an even selection of each run.
 
@@ -113,12 +121,14 @@ def _fill_full_steps(
     anchored = np.where(tight > 0, count // (size * ranks), 0)  # [bins] steps with an anchor
     home = np.repeat(np.arange(len(end)), anchored)  # [anchors] the bin of each
     nth = np.arange(len(home)) - edges_of(anchored)[home]
-    anchors = end[home] - 1 - (turn + nth) % tight[home]
+    anchors = end[home] - 1 - (rotation + nth) % tight[home]
 
     free = np.delete(np.arange(len(pool.indices)), anchors)
     spares = (np.diff(pool.edges) - shapes.kept).tolist()
     runs = pairwise(free.searchsorted(pool.edges).tolist())
-    left_out = [a + spread(b - a, spare, turn) for (a, b), spare in zip(runs, spares, strict=True)]
+    left_out = [
+        a + spread(b - a, spare, rotation) for (a, b), spare in zip(runs, spares, strict=True)
+    ]
     free = np.delete(free, np.concatenate(left_out))[_permutation(count - anchored, random)]
     step_ends = edges_of(count - anchored)[home] + (nth + 1) * (size[home] * ranks - 1)
     return np.insert(free, step_ends, anchors)
@@ -134,5 +144,5 @@ def _order_steps(batches: Ints, ranks: int, random: np.random.PCG64 | None) -> I
     cut = ranks * (full if random is None else int(random.random_raw()) % (full + 1))
     steps = np.delete(batches, slice(cut, cut + short)).reshape(full, ranks)
     steps.sort(axis=1)
-    turns = np.argsort(steps[:, 0]) if random is None else _permutation([full], random)
-    return np.append(steps[turns], np.sort(batches[cut : cut + short]))
+    step_order = np.argsort(steps[:, 0]) if random is None else _permutation([full], random)
+    return np.append(steps[step_order], np.sort(batches[cut : cut + short]))

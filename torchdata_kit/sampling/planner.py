@@ -11,7 +11,7 @@ from torchdata_kit.sampling.settings import Settings
 from torchdata_kit.sampling.shapes import Shapes, cut
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """A part of an epoch that is over: so many steps under these settings."""
 
     settings: Settings
@@ -24,31 +24,35 @@ class Planner:
     def __init__(self, items: Items, settings: Settings, seed: int) -> None:
         self.items, self.settings, self.seed = items, settings, seed
         self._shapes = self._epoch_shapes(settings)
-        self._latest: tuple[tuple[int, tuple[Leg, ...]], Plan] | None = None
+        self._latest: tuple[tuple[int, tuple[Segment, ...]], Plan] | None = None
 
     def steps(self, rank: int = 0) -> int:
         """A rank's steps in any whole epoch. Rank 0 has the most."""
         return self.settings.steps(len(self._shapes.sizes), rank)
 
-    def plan(self, epoch: int, legs: tuple[Leg, ...] = ()) -> Plan:
-        """The plan, under the current settings, for what ``legs`` leave of an epoch."""
-        if self._latest is None or self._latest[0] != (epoch, legs):
+    def plan(self, epoch: int, segments: tuple[Segment, ...] = ()) -> Plan:
+        """The plan, under the current settings, for what ``segments`` leave of an epoch."""
+        if self._latest is None or self._latest[0] != (epoch, segments):
             pool = self.items.pool(self.seed + epoch)
-            for number, leg in enumerate(legs):
-                pool = self._deal(pool, leg.settings, epoch, number).rest(leg.steps)
-            self._latest = (epoch, legs), self._deal(pool, self.settings, epoch, len(legs))
+            for number, segment in enumerate(segments):
+                pool = self._deal(pool, segment.settings, epoch, number).rest(segment.steps)
+            self._latest = (epoch, segments), self._deal(pool, self.settings, epoch, len(segments))
         return self._latest[1]
 
-    def _deal(self, pool: Pool, settings: Settings, epoch: int, leg: int) -> Plan:
-        if leg > 0:
+    def _deal(self, pool: Pool, settings: Settings, epoch: int, number: int) -> Plan:
+        """Plan an epoch's segment of this number. Only the first has the whole epoch's pool."""
+        if number > 0:
             self._require_fit(pool, settings)
             shapes = cut(pool, settings, self.items.measured)
         else:
             shapes = self._shapes if settings == self.settings else self._epoch_shapes(settings)
-        random = np.random.PCG64(np.random.SeedSequence(self.seed % 2**64, spawn_key=(epoch, leg)))
-        # drop_last takes turns, as fractional weights do. In step, they could always lose an item.
-        turn = self.seed + epoch if self.items.unweighted else int(random.random_raw())
-        return deal(pool, shapes, settings, turn % 2**62, random)
+        random = self._random(epoch, number)
+        # drop_last rotates, as fractional weights do. In unison, they could always lose an item.
+        rotation = self.seed + epoch if self.items.unweighted else int(random.random_raw())
+        return deal(pool, shapes, settings, rotation % 2**62, random)
+
+    def _random(self, *key: int) -> np.random.PCG64:
+        return np.random.PCG64(np.random.SeedSequence(self.seed % 2**64, spawn_key=key))
 
     def _epoch_shapes(self, settings: Settings) -> Shapes:
         pool = self.items.longest_pool()

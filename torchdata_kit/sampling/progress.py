@@ -3,10 +3,11 @@
 import warnings
 from collections.abc import Iterator
 
-from torchdata_kit.batching.indices import epoch_indices
+from torchdata_kit.batching.indices import index_batch
 from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.planner import Planner
 from torchdata_kit.sampling.state import Position
+from torchdata_kit.sampling.trainers import refuse_changed_world
 
 # Passes that may start at one position and be left unfinished, such as `next(iter(loader))`.
 PEEKS = 2
@@ -21,8 +22,8 @@ class Progress:
     _restored: bool  # load_state_dict gave `start`
     _peeks: int  # passes that may still begin at `start` without a warning
 
-    def __init__(self, planner: Planner, rank: int) -> None:
-        self.planner, self.rank = planner, rank
+    def __init__(self, planner: Planner, rank: int, world_was_given: bool) -> None:
+        self.planner, self.rank, self._world_was_given = planner, rank, world_was_given
         self._automatic = True  # until set_epoch is called, a finished epoch leads to the next
         self._resized = False  # a state came from other settings, and no pass has completed since
         self.reached = Position(0)
@@ -46,18 +47,20 @@ class Progress:
     def restore(self, position: Position) -> None:
         """Start passes at a saved position."""
         self._plan(position)  # A state that cannot be replayed fails here, and changes nothing.
-        self.reached, self._resized = position, bool(position.legs)
+        self.reached, self._resized = position, bool(position.segments)
         self._start_at(position, restored=True)
 
     def begin(self) -> "Pass":
         """Start a pass."""
+        if not self._world_was_given:
+            refuse_changed_world(self.planner.settings.num_replicas)
         if self._restored and not self.selected and self.is_end(self.start):
             self._start_at(Position(self.start.epoch + 1))
         if self._peeks == 0 and self.planner.settings.shuffle:
             warnings.warn(
                 f"Epoch {self.start.epoch} is starting again, with the same order and masks. Call "
                 "set_epoch before every epoch, or else never call it and finish every pass.",
-                stacklevel=4,
+                stacklevel=3,
             )
         self._peeks = max(self._peeks - 1, 0)
         return Pass(self, self._plan(self.start))
@@ -81,7 +84,7 @@ class Progress:
         self.start, self.selected, self._restored, self._peeks = start, selected, restored, PEEKS
 
     def _plan(self, position: Position) -> Plan:
-        return self.planner.plan(position.epoch, position.legs)
+        return self.planner.plan(position.epoch, position.segments)
 
 
 class Pass:
@@ -104,7 +107,7 @@ class Pass:
                     stacklevel=1,
                 )
             indices, copy = self._plan.contents(*self._plan.dealt(step, progress.rank))
-            yield epoch_indices(indices, epoch, [copy] * len(indices) if copy else None)
+            yield index_batch(indices, epoch, copy)
 
     def count(self) -> None:
         """Record that one more batch has been received."""
@@ -112,7 +115,8 @@ class Pass:
 
     def _move(self, step: int) -> None:
         done = step >= self._end
-        self.position = self._start._replace(step=self._plan.steps() if done else step)
+        epoch, _, segments = self._start
+        self.position = Position(epoch, self._plan.steps() if done else step, segments)
         if self._progress.start == self._start:  # Otherwise the run has moved on without us.
             self._progress.reached = self.position
             if done:

@@ -65,12 +65,12 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
         groups: ArrayLike | None = None,
         group_weights: Mapping[Any, float] | None = None,
     ) -> None:
-        self._world_was_given = num_replicas is not None
+        world_was_given = num_replicas is not None
         num_replicas, rank = find_world(num_replicas, rank)
         settings = Settings(batch_size, max_tokens, num_replicas, shuffle, drop_last, even_steps)
         items = Items(main_indices, lengths, groups, group_weights)
         self._planner = Planner(items, settings, require_int("seed", seed))
-        self._progress = Progress(self._planner, rank)
+        self._progress = Progress(self._planner, rank, world_was_given)
 
     @property
     def num_replicas(self) -> int:
@@ -129,7 +129,7 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         trainers.refuse_second_sharding(sys._getframe(1), self.num_replicas)
-        return _Batches(self)
+        return _SamplerIterator(self._progress)
 
     def __repr__(self) -> str:
         shown = {"rank": self.rank, "seed": self._planner.seed, **vars(self._planner.settings)}
@@ -140,20 +140,27 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
     def _epoch_plan(self) -> Plan:
         return self._planner.plan(self.epoch)
 
-    def _begin(self) -> Pass:
-        if not self._world_was_given:
-            trainers.refuse_changed_world(self.num_replicas)
-        return self._progress.begin()
+
+def progress_of(sampler: DDPIndexBatchSampler) -> Progress:
+    """The position of a sampler, and through it the planner, for the loader that drives it."""
+    return sampler._progress
 
 
-class _Batches(Iterator[list[int]]):
+def measured_plan(sampler: DDPIndexBatchSampler) -> Plan:
+    """The plan of a sampler's current epoch, for drawing. The sampler must have lengths."""
+    if not sampler._planner.items.measured:
+        raise ConfigError("This sampler knows no lengths to draw. Give it lengths=.")
+    return sampler._epoch_plan()
+
+
+class _SamplerIterator(Iterator[list[int]]):
     """A pass that begins at its first batch, and counts the batches that it hands out.
 
     torchdata's ``StatefulDataLoader`` saves and restores this object, not the sampler.
     """
 
-    def __init__(self, sampler: DDPIndexBatchSampler) -> None:
-        self._sampler, self._progress = sampler, sampler._progress
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
         self._pass: Pass | None = None
         self._batches: Iterator[list[int]] | None = None
 
@@ -180,7 +187,7 @@ class _Batches(Iterator[list[int]]):
                 self._batches = iter(())
 
     def _hand_out(self) -> Iterator[list[int]]:
-        self._pass = self._sampler._begin()
+        self._pass = self._progress.begin()
         for batch in self._pass:
             self._pass.count()
             yield batch

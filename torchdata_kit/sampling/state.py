@@ -3,7 +3,7 @@
     {"version": 1, "fingerprint": "...", "seed": 0, "epoch": 3,
      "legs": [{"settings": {"batch_size": null, "max_tokens": 20000.0, ...}, "steps": 120}]}
 
-No index is stored: replaying the legs' plans tells which items the epoch has used.
+No index is stored: replaying the segments' plans tells which items the epoch has used.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from torchdata_kit.errors import ConfigError, require_int
-from torchdata_kit.sampling.planner import Leg, Planner
+from torchdata_kit.sampling.planner import Planner, Segment
 from torchdata_kit.sampling.settings import Settings
 
 VERSION = 1
@@ -19,23 +19,25 @@ START_AFRESH = "To start afresh, skip load_state_dict and call set_epoch."
 
 
 class Position(NamedTuple):
-    """The next batch is ``step`` of the plan for what ``legs`` leave of ``epoch``."""
+    """The next batch is ``step`` of the plan for what ``segments`` leave of ``epoch``."""
 
     epoch: int
     step: int = 0
-    legs: tuple[Leg, ...] = ()
+    segments: tuple[Segment, ...] = ()
 
 
 def encode(position: Position, planner: Planner) -> dict[str, Any]:
     """The saved form of a position."""
-    legs = (*position.legs, Leg(planner.settings, position.step))
+    segments = (*position.segments, Segment(planner.settings, position.step))
     return {
         "version": VERSION,
         "fingerprint": planner.items.fingerprint,
         "seed": planner.seed,
         "epoch": position.epoch,
         "legs": [
-            {"settings": asdict(leg.settings), "steps": leg.steps} for leg in legs if leg.steps
+            {"settings": asdict(segment.settings), "steps": segment.steps}
+            for segment in segments
+            if segment.steps
         ],
     }
 
@@ -50,9 +52,12 @@ def decode(state: Mapping[str, Any], planner: Planner) -> Position:
             )
         fingerprint, seed = state["fingerprint"], state["seed"]
         epoch = require_int("The state's epoch", state["epoch"], 0)
-        legs = tuple(
-            Leg(Settings(**leg["settings"]), require_int("The state's steps", leg["steps"], 1))
-            for leg in state["legs"]
+        segments = tuple(
+            Segment(
+                Settings(**segment["settings"]),
+                require_int("The state's steps", segment["steps"], 1),
+            )
+            for segment in state["legs"]
         )
     except (KeyError, TypeError) as error:
         raise ConfigError(
@@ -68,6 +73,6 @@ def decode(state: Mapping[str, Any], planner: Planner) -> Position:
             "This state was saved with other data: main_indices, lengths, groups or group_weights "
             f"differ. Use the same dataset, filters and weights. {START_AFRESH}"
         )
-    if legs and legs[-1].settings == planner.settings:
-        return Position(epoch, legs[-1].steps, legs[:-1])
-    return Position(epoch, 0, legs)
+    if segments and segments[-1].settings == planner.settings:
+        return Position(epoch, segments[-1].steps, segments[:-1])
+    return Position(epoch, 0, segments)
