@@ -130,8 +130,9 @@ def batches(scratch, manifest, original, targets):
     cost = interleave({name: epoch(each, order) for name, each in datasets.items()}, rounds=7)
     for name, seconds in cost.items():
         print(f"{name:36} {seconds * 1e6:9.1f} us an item {1 / seconds:10,.0f} items a second")
-    for name in ("pack", "pack: two sources, select, columns"):
-        targets.at_most(f"{name} / plain copy", cost[name] / cost["plain copy"], 2)
+    bounds = {"pack": 1.25, "pack, float16": 1.5, "pack: two sources, select, columns": 2}
+    for name, bound in bounds.items():
+        targets.at_most(f"{name} / plain copy", cost[name] / cost["plain copy"], bound)
     if original:
         targets.at_least("original / pack", cost["original"] / cost["pack"], 5.5)
         targets.at_least("original / loose files", cost["original"] / cost["loose files"], 3)
@@ -162,11 +163,23 @@ def making_mels(waves, targets):
         return lambda: sum(make(wave).shape[1] for wave in waves) * 256 / 22_050
 
     ours = all_waves(lambda wave: mel_spectrogram(wave, 22_050, "hifigan"))
+    # The floor: the same number of FFTs, of frames that are ready and stay in the CPU's cache.
+    block = torch.randn(64, 1024)
+
+    def ffts_alone():
+        counts = [len(wave) // 256 for wave in waves]
+        for count in counts:
+            for first in range(0, count, len(block)):
+                torch.fft.rfft(block[: count - first])
+        return sum(counts) * 256 / 22_050
+
+    contenders = {"mel_spectrogram": ours, "its FFTs alone": ffts_alone}
     with threadpool_limits(1):
-        cost = interleave({"mel_spectrogram": ours, "librosa": all_waves(with_librosa)})
+        cost = interleave({**contenders, "librosa": all_waves(with_librosa)}, rounds=9)
     for name, seconds in cost.items():
         print(f"{name:36} {1 / seconds:9,.0f} seconds of audio a second")
     targets.at_least("librosa / mel_spectrogram", cost["librosa"] / cost["mel_spectrogram"], 1)
+    targets.at_most("mel_spectrogram / FFTs", cost["mel_spectrogram"] / cost["its FFTs alone"], 2.2)
 
 
 def packing_audio(scratch, waves, targets):

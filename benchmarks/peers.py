@@ -27,6 +27,8 @@ from torchdata_kit import (
 )
 
 OURS, COPY, ORIGINAL = "torchdata_kit", "plain copy", "original script"
+# How many times as fast as the fastest peer we must be.
+LEAD = {"codec": 4, "mel": 1}
 
 
 def epochs(loader, items, count):
@@ -133,9 +135,10 @@ def main():
         for name, seconds in cost.items():
             print(f"{kind:6}{name:26} {seconds * 1e6:9.1f} us an item {seconds / cost[OURS]:7.2f}x")
         fastest = min(cost[name] for name in PEERS)
-        targets.at_least(f"{kind}: fastest peer / ours", fastest / cost[OURS], 1)
+        targets.at_least(f"{kind}: fastest peer / ours", fastest / cost[OURS], LEAD[kind])
         goals.at_least(f"{kind}, long-term goal: fastest peer / ours", fastest / cost[OURS], 3)
-        goals.at_most(f"{kind}, long-term goal: ours / plain copy", cost[OURS] / cost[COPY], 2)
+        goal = {"codec": 0.7, "mel": 2}[kind]
+        goals.at_most(f"{kind}, long-term goal: ours / plain copy", cost[OURS] / cost[COPY], goal)
     if options.chart:
         draw(costs, options.chart)
     targets.finish()

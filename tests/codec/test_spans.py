@@ -10,14 +10,14 @@ from tests import reference
 from tests.codec import oracle
 from tests.codec.data import configs
 from torchdata_kit import CodecConfig
-from torchdata_kit.batching.keys import item_keys, uniforms
+from torchdata_kit.batching.keys import item_keys
 from torchdata_kit.codec.masking import Masker
 from torchdata_kit.codec.span_kernels import most_spans
 
 
 def draw(config, frames, seed=0):
     masker, keys = Masker.of(config), item_keys(seed, np.arange(len(frames)))
-    spans, counts = masker.draw(np.array(frames), uniforms(keys, 0, masker.rule.draws))
+    spans, counts = masker.draw(np.array(frames), keys)
     return [list(map(tuple, own[:n].tolist())) for own, n in zip(spans, counts, strict=True)]
 
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tests import reference
 from torchdata_kit import ConfigError, DataError, MelRecipe, mel_spectrogram
+from torchdata_kit.mel.recipes import PRESETS
 
 # Rate, n_fft, hop, bands, fmax, padding and silence, as each model's own code has them.
 MODELS = {
@@ -153,3 +154,24 @@ def test_recipes_that_make_the_same_mels_are_equal():
     assert {spelled_out} == {MelRecipe.preset("bigvgan-22k")}
     assert str(spelled_out) == "bigvgan-22k"
     assert dataclasses.replace(MelRecipe(16000), sample_rate=22050) == spelled_out
+
+
+@pytest.mark.parametrize("name", [*PRESETS, MelRecipe(8000, n_fft=90, hop_length=7, power=1.5)])
+@pytest.mark.parametrize("samples", [1, 300, 30_000])
+def test_the_kernels_give_the_values_of_the_path_that_has_gradients(name, samples):
+    recipe = MelRecipe.preset(name) if isinstance(name, str) else name
+    waves = torch.randn(2, samples, generator=torch.Generator().manual_seed(0)) / 2
+    ours = mel_spectrogram(waves, recipe.sample_rate, recipe)
+    with_gradients = mel_spectrogram(waves.requires_grad_(), recipe.sample_rate, recipe)
+    torch.testing.assert_close(ours, with_gradients.detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing_and_vmap_still_see_the_computation():
+    def mel(wave):
+        return mel_spectrogram(wave, 22_050, "hifigan")
+
+    waves = torch.randn(2, 3000, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(torch.vmap(mel)(waves), mel(waves), atol=1e-4, rtol=0)
+    traced = torch.jit.trace(mel, waves[0])
+    torch.testing.assert_close(traced(waves[1]), mel(waves[1]), atol=1e-4, rtol=0)

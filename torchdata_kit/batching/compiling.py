@@ -21,7 +21,7 @@ def kernel(function: Function) -> Function:
     private temporary one. If none of these can be written, each process compiles for itself.
     """
     function.__qualname__ += f"_{_source_digest(function):08x}"  # It names the cached files.
-    options = {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
     with contextlib.suppress(RuntimeError):  # numba's way of saying that it can write nowhere.
         return cast(Function, numba.njit(function, cache=True, **options))
     chosen = numba.config.CACHE_DIR
@@ -32,6 +32,17 @@ def kernel(function: Function) -> Function:
         return cast(Function, numba.njit(function, **options))
     finally:
         numba.config.CACHE_DIR = chosen
+
+
+def inner_kernel(function: Function) -> Function:
+    """A kernel that only other kernels call, and that makes no arrays.
+
+    It is compiled into its callers, and counts no references to the slices that it takes. For short
+    slices that counting would cost more than the work.
+    """
+    function.__qualname__ += f"_{_source_digest(function):08x}"
+    options = dict.fromkeys(("no_cpython_wrapper", "no_cfunc_wrapper", "forceinline"), True)
+    return cast(Function, numba.njit(function, error_model="numpy", _nrt=False, **options))
 
 
 def _source_digest(function: Any) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from torchdata_kit.batching.compiling import kernel
+from torchdata_kit.batching.compiling import inner_kernel, kernel
 from torchdata_kit.pack.ragged import ADDRESS, OFFSET, SHAPE, SIZE, TYPE
 from torchdata_kit.tensors import Ints
 
@@ -25,93 +25,117 @@ PAD_RIGHT, PAD_LEFT, TILE = range(3)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _pointer(typing_context: Any, address: Any) -> Any:
-    """An integer as a pointer."""
-    pointer = numba.types.voidptr
+def _pointer(typing_context: Any, address: Any, index: Any, dtype: Any) -> Any:
+    """A pointer to value number ``index`` of the array of ``dtype`` that starts at ``address``."""
+    pointer = numba.types.CPointer(dtype.instance_type)
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+        start = builder.inttoptr(arguments[0], context.get_value_type(pointer))
+        return builder.gep(start, [arguments[1]])
 
-    return pointer(address), generate
+    return pointer(numba.int64, numba.int64, dtype), generate
 
 
-@kernel
-def _values(item: Ints, first: int, step: int, count: int, dtype: Any) -> Any:
-    """The item's buffer from its value ``first`` on, if that holds ``count`` steps."""
+@inner_kernel
+def _checked_start(item: Ints, first: int, step: int, count: int) -> int:
+    """Where the item's value ``first`` is in its buffer, if ``count`` steps from there fit it."""
     start = float(item[OFFSET]) + first  # As a float, no sum or product can wrap around.
-    end = start + float(count - 1) * step + 1 if count > 0 else start
-    if start < 0 or step < 0 or (end > item[SIZE] and count > 0):
+    if count > 0 and (start < 0 or step < 0 or start + float(count - 1) * step >= item[SIZE]):
         raise IndexError("An array lies outside its buffer.")
-    return numba.carray(_pointer(item[ADDRESS]), item[SIZE], dtype)[int(start) : int(end)]
+    return int(start)
 
 
-@kernel
+@inner_kernel
+def fill(out: Any, value: Any) -> None:
+    """Do ``out[:] = value``, which numba takes far longer to compile."""
+    for place in range(len(out)):
+        out[place] = value
+
+
+@inner_kernel
 def _copy_every(values: Any, step: int, shift: int, out: Ints) -> None:
     for place in range(len(out)):
-        out[place] = values[np.uint64(place * step)] + shift  # Unsigned: no test for index < 0.
+        out[place] = values[place * step] + shift
 
 
-@kernel
+@inner_kernel
 def copy_integers(item: Ints, first: int, step: int, shift: int, out: Ints) -> None:
     """Fill ``out`` with the item's values ``first``, ``first + step``, ..., each plus ``shift``."""
-    kind, count = item[TYPE], len(out)
-    if kind == INT16:
-        _copy_every(_values(item, first, step, count, np.int16), step, shift, out)
+    address, kind, start = item[ADDRESS], item[TYPE], _checked_start(item, first, step, len(out))
+    # The compiler uses vector instructions where it knows the step, so the usual ones are spelled.
+    if kind == INT16 and step == 4:
+        _copy_every(_pointer(address, start, np.int16), 4, shift, out)
+    elif kind == INT16 and step == 8:
+        _copy_every(_pointer(address, start, np.int16), 8, shift, out)
+    elif kind == INT16:
+        _copy_every(_pointer(address, start, np.int16), step, shift, out)
     elif kind <= UINT8:
-        _copy_every(_values(item, first, step, count, np.uint8), step, shift, out)
+        _copy_every(_pointer(address, start, np.uint8), step, shift, out)
     elif kind == INT8:
-        _copy_every(_values(item, first, step, count, np.int8), step, shift, out)
+        _copy_every(_pointer(address, start, np.int8), step, shift, out)
     elif kind == UINT16:
-        _copy_every(_values(item, first, step, count, np.uint16), step, shift, out)
+        _copy_every(_pointer(address, start, np.uint16), step, shift, out)
     elif kind == INT32:
-        _copy_every(_values(item, first, step, count, np.int32), step, shift, out)
+        _copy_every(_pointer(address, start, np.int32), step, shift, out)
     elif kind == UINT32:
-        _copy_every(_values(item, first, step, count, np.uint32), step, shift, out)
+        _copy_every(_pointer(address, start, np.uint32), step, shift, out)
     elif kind <= INT64:
-        _copy_every(_values(item, first, step, count, np.int64), step, shift, out)
+        _copy_every(_pointer(address, start, np.int64), step, shift, out)
     else:
         raise TypeError("An array of integers holds floats.")
 
 
-@kernel
-def _largest(values: Any) -> Any:
-    largest = values.dtype.type(0)
-    for place in range(len(values)):
+@inner_kernel
+def _largest(values: Any, count: int) -> Any:
+    largest = values[0]
+    for place in range(count):
         largest = max(largest, values[place])
     return np.uint64(largest)
 
 
-@kernel
+@inner_kernel
 def is_below(item: Ints, limit: int) -> bool:
     """Whether all of an item's integers are at least 0 and less than ``limit``."""
-    kind, count = item[TYPE], item[SHAPE:].prod()
+    kind, count = item[TYPE], 1
+    for axis in range(SHAPE, len(item)):
+        count *= item[axis]
+    if count <= 0:
+        return True
+    address, start = item[ADDRESS], _checked_start(item, 0, 1, count)
     # Read as unsigned, a negative value is larger than any positive one of its type.
     if kind <= INT8:
-        largest, bits = _largest(_values(item, 0, 1, count, np.uint8)), 8
+        largest, bits = _largest(_pointer(address, start, np.uint8), count), 8
     elif kind <= INT16:
-        largest, bits = _largest(_values(item, 0, 1, count, np.uint16)), 16
+        largest, bits = _largest(_pointer(address, start, np.uint16), count), 16
     elif kind <= INT32:
-        largest, bits = _largest(_values(item, 0, 1, count, np.uint32)), 32
+        largest, bits = _largest(_pointer(address, start, np.uint32), count), 32
     elif kind <= INT64:
-        largest, bits = _largest(_values(item, 0, 1, count, np.uint64)), 64
+        largest, bits = _largest(_pointer(address, start, np.uint64), count), 64
     else:
         raise TypeError("An array of integers holds floats.")
-    is_negative = kind in (INT8, INT16, INT32, INT64) and largest >> np.uint64(bits - 1) != 0
-    return bool(count == 0 or (largest < np.uint64(limit) and not is_negative))
+    is_signed = kind in (INT8, INT16, INT32, INT64)
+    return bool(largest < np.uint64(limit) and not (is_signed and largest >> np.uint64(bits - 1)))
 
 
 @kernel
-def pad_integers(items: Ints, pad: int, min_width: int) -> tuple[Ints, Ints]:
-    """Items ``[N]`` become a matrix ``[B, N]`` that is padded on the right, and their lengths."""
-    lengths = items[:, -1].copy()
-    padded = np.empty((len(items), max(lengths.max(), min_width)), np.int64)
-    for number, length in enumerate(lengths):
+def pad_integers(items: Ints, pad: int, width: int) -> tuple[Ints, Ints]:
+    """Items ``[N]`` become a matrix ``[B, N]`` that is padded on the right, and their lengths.
+
+    ``N`` is at least ``width``.
+    """
+    lengths = np.empty(len(items), np.int64)
+    for number in range(len(items)):
+        lengths[number] = items[number, -1]
+        width = max(width, lengths[number])
+    padded = np.empty((len(items), width), np.int64)
+    for number in range(len(items)):
+        length = lengths[number]
         copy_integers(items[number], 0, 1, 0, padded[number, :length])
-        padded[number, length:] = pad
+        fill(padded[number, length:], pad)
     return padded, lengths
 
 
-@kernel
+@inner_kernel
 def _widen_float16(bits: Any, out: Floats) -> None:
     """numba has no float16, so its sign, exponent and fraction are moved by hand, exactly."""
     for place in range(len(out)):
@@ -125,32 +149,33 @@ def _widen_float16(bits: Any, out: Floats) -> None:
         out[place] = np.int32(single | (half & 0x8000) << 16).view(np.float32)
 
 
-@kernel
+@inner_kernel
 def _copy_all(values: Any, out: Floats) -> None:
     for place in range(len(out)):
         out[place] = values[place]
 
 
-@kernel
+@inner_kernel
 def copy_floats(item: Ints, first: int, out: Floats) -> None:
     """Fill ``out`` with the item's values from ``first`` on."""
+    address, start = item[ADDRESS], _checked_start(item, first, 1, len(out))
     if item[TYPE] == FLOAT32:
-        _copy_all(_values(item, first, 1, len(out), np.float32), out)
+        _copy_all(_pointer(address, start, np.float32), out)
     elif item[TYPE] == FLOAT16:
-        _widen_float16(_values(item, first, 1, len(out), np.uint16), out)
+        _widen_float16(_pointer(address, start, np.uint16), out)
     elif item[TYPE] == FLOAT64:
-        _copy_all(_values(item, first, 1, len(out), np.float64), out)
+        _copy_all(_pointer(address, start, np.float64), out)
     else:
         raise TypeError("An array of floats holds integers.")
 
 
 @kernel
 def pad_floats(
-    items: Ints, starts: Ints, lengths: Ints, fill: int, pad: float, out: Floats
+    items: Ints, starts: Ints, lengths: Ints, mode: int, pad: float, out: Floats
 ) -> None:
     """Write ``item[:, start : start + length]`` of each item ``[rows, T]`` into ``[B, rows, W]``.
 
-    ``fill`` says what happens to the rest of a row::
+    ``mode`` says what happens to the rest of a row::
 
         PAD_RIGHT  1 2 _ _ _      PAD_LEFT  _ _ _ 1 2      TILE  1 2 1 2 1
     """
@@ -159,13 +184,13 @@ def pad_floats(
         item, length = items[number], lengths[number]
         if not 0 < length <= width or item[SHAPE] != rows:
             raise IndexError("An item does not fit its batch.")
-        begin = width - length if fill == PAD_LEFT else 0
+        begin = width - length if mode == PAD_LEFT else 0
         for row in range(rows):
             line = out[number, row]
             copy_floats(item, row * item[-1] + starts[number], line[begin : begin + length])
-            if fill == TILE:
+            if mode == TILE:
                 for repeat in range(length, width, length):
                     _copy_all(line, line[repeat : repeat + length])
             else:
-                line[:begin] = pad
-                line[begin + length :] = pad
+                fill(line[:begin], pad)
+                fill(line[begin + length :], pad)

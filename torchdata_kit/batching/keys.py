@@ -9,18 +9,17 @@ nothing else: not on workers, ranks or batch-mates, and not on a generator's sta
 import hashlib
 from collections.abc import Sequence
 from functools import lru_cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from torchdata_kit.batching.compiling import kernel
+from torchdata_kit.batching.compiling import inner_kernel, kernel
+from torchdata_kit.batching.indices import EpochIndex
 
 Keys = NDArray[np.uint64]
 
-_epoch_and_repeat = attrgetter("epoch", "repeat")
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,21 +33,20 @@ def epoch_keys(indices: Sequence[Any], follows_epoch: bool) -> Keys:
 
     If all the indices bring the same, as those from a sampler do, there is just one key.
     """
+    kinds = set(map(type, indices))
+    if len(kinds) == 1 and issubclass(kinds.pop(), EpochIndex):  # Its class holds the epoch.
+        indices = indices[:1]
     if not follows_epoch:
-        tags = [(0, index.repeat if hasattr(index, "epoch") else 0) for index in indices]
-    else:
-        try:
-            tags = list(map(_epoch_and_repeat, indices))
-        except AttributeError:
-            drawn = torch.empty(len(indices), dtype=torch.int64, device="cpu").random_().tolist()
-            pairs = zip(indices, drawn, strict=True)
-            keys = [_hash(i.epoch, i.repeat) if hasattr(i, "epoch") else key for i, key in pairs]
-            return np.array(keys, np.uint64)
-    distinct = tags[:1] if tags.count(tags[0]) == len(tags) else tags
-    return np.array([_hash(*tag) for tag in distinct], np.uint64)
+        repeats = [index.repeat if isinstance(index, EpochIndex) else 0 for index in indices]
+        return np.array([_hash(0, repeat) for repeat in repeats], np.uint64)
+    keys = [_hash(i.epoch, i.repeat) if isinstance(i, EpochIndex) else None for i in indices]
+    if None in keys:
+        drawn = torch.empty(len(keys), dtype=torch.int64, device="cpu").random_().tolist()
+        keys = [other if key is None else key for key, other in zip(keys, drawn, strict=True)]
+    return np.array(keys, np.uint64)
 
 
-@kernel
+@inner_kernel
 def _scrambled(bits: np.uint64) -> np.uint64:
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     return (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
@@ -62,14 +60,19 @@ def _item_keys(seed_hash: np.uint64, positions: Keys) -> Keys:
     return keys
 
 
+@inner_kernel
+def uniform(key: np.uint64, number: int) -> float:
+    """An item's random number with this number, in ``[0, 1)``."""
+    return float(_scrambled(key + np.uint64(number + 1) * _STEP) >> np.uint64(64 - 53)) * 2.0**-53
+
+
 @kernel
 def uniforms(keys: Keys, first: int, count: int) -> NDArray[np.float64]:
-    """``[len(keys), count]``: each item's random numbers from its ``first`` on, in ``[0, 1)``."""
+    """``[len(keys), count]``: each item's random numbers from its ``first`` on."""
     numbers = np.empty((len(keys), count))
     for item in range(len(keys)):
         for draw in range(count):
-            bits = _scrambled(keys[item] + np.uint64(first + draw + 1) * _STEP)
-            numbers[item, draw] = (bits >> np.uint64(64 - 53)) * 2.0**-53
+            numbers[item, draw] = uniform(keys[item], first + draw)
     return numbers
 
 

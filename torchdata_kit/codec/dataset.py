@@ -18,7 +18,7 @@ from torchdata_kit.batching.transforms import Transform, check_function
 from torchdata_kit.codec.config import CodecConfig, checked_config, limits_of
 from torchdata_kit.codec.layout import sequence_length
 from torchdata_kit.codec.masking import Masker
-from torchdata_kit.codec.sources import open_source, shared_vocab
+from torchdata_kit.codec.sources import CodecSource, all_fit, open_source, shared_vocab
 from torchdata_kit.codec.span_kernels import most_spans
 from torchdata_kit.codec.transforms import SPANS, CodecFunctions, SpanFunction
 from torchdata_kit.corpora.identify import as_sources
@@ -110,6 +110,7 @@ class CodecMaskDataset(BatchedDataset):
             self._width = int(self._widths(self.frames).max())
         pads = config.text_pad_token, config.audio_pad_token
         self.collate = CodecCollate(*pads, text_width, self._width)
+        self._load_kernels()
 
     @property
     def config(self) -> CodecConfig:
@@ -147,7 +148,7 @@ class CodecMaskDataset(BatchedDataset):
         if self._has_own_spans:
             spans, counts = masker.stacked(batch.columns[SPANS])
         else:
-            spans, counts = masker.draw(codes.lengths, uniforms(keys, 1, draws))
+            spans, counts = masker.draw(codes.lengths, keys, 1)
         if config.shuffle_mask_embedding:
             masks = uniforms(keys, 1 + draws, masker.rule.max_spans).argsort(1)
         y, y_lens = masker.build(codes, spans, counts, masks, self._width or 0)
@@ -180,6 +181,14 @@ class CodecMaskDataset(BatchedDataset):
             "y": tensor(y),
             "y_lens": tensor(y_lens),
         }, items
+
+    def _load_kernels(self) -> None:
+        """Build a batch of one made-up frame now, or else every worker would compile for itself."""
+        clip = {"codes": np.zeros((self._config.n_codebooks, 1), np.int16), SPANS: np.empty((0, 2))}
+        record = clip | {"text": np.zeros(0, np.int16)}
+        batch = RaggedBatch.of({0: record}, CodecSource.main_arrays, [SPANS])
+        all_fit(batch.arrays["codes"].table, batch.arrays["text"].table, 0, 0, 0)
+        self._build(batch, np.zeros(1, np.uint64))
 
     @cached_property
     def _dropped_text(self) -> Ragged:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.extending import register_jitable
 
-from torchdata_kit.batching.compiling import kernel
-from torchdata_kit.batching.copying import copy_integers
+from torchdata_kit.batching.compiling import inner_kernel, kernel
+from torchdata_kit.batching.copying import copy_integers, fill
 from torchdata_kit.pack.ragged import SHAPE
 from torchdata_kit.tensors import Ints
 
@@ -44,7 +44,18 @@ def sequence_length(layout: Layout, frames: Any, counts: Any) -> Any:
     )
 
 
-@kernel
+@inner_kernel
+def _check_fit(clip: Ints, codebooks: int, spans: Ints, count: int) -> None:
+    """Refuse what would make ``_write_row`` write outside its row."""
+    fits, end = clip[SHAPE] >= codebooks and 0 <= count <= len(spans), 0
+    for slot in range(min(count, len(spans))):
+        fits &= end <= spans[slot, 0] <= spans[slot, 1]
+        end = spans[slot, 1]
+    if not fits or end > clip[-1]:
+        raise IndexError("A clip has too few codebooks, or its spans are not in order inside it.")
+
+
+@inner_kernel
 def _write_row(
     layout: Layout, clip: Ints, codebook: int, delay: int, spans: Ints, masks: Ints, row: Ints
 ) -> None:
@@ -57,9 +68,9 @@ def _write_row(
         else:
             start, stop = spans[segment - count - 1, 0], spans[segment - count - 1, 1]
         if segment:
-            row[at] = layout.first_mask + masks[(segment - 1) % count]
+            row[at] = layout.first_mask + masks[segment - 1 - count * (segment > count)]
             at += 1
-        row[at : at + delay] = layout.fill
+        fill(row[at : at + delay], layout.fill)
         at += delay
         if segment == 0:
             row[at] = layout.sos
@@ -70,7 +81,7 @@ def _write_row(
         if segment >= count:
             row[at] = layout.eos if segment == count else layout.eog
             at += 1
-        row[at : at + layout.max_delay - delay] = layout.fill
+        fill(row[at : at + layout.max_delay - delay], layout.fill)
         at += layout.max_delay - delay
 
 
@@ -83,18 +94,18 @@ def build_sequences(
     ``clips`` is a ``Ragged.table``. Clip ``b`` has the spans ``spans[b, :counts[b]]``, and
     ``masks[b, j]`` numbers the mask token of its span ``j``. ``S`` is at least ``width``.
     """
+    fits = len(spans) == len(counts) == len(masks) == len(clips)
+    for delay in delays:
+        fits &= 0 <= delay <= layout.max_delay
+    if not fits:
+        raise IndexError("The delays do not fit the layout, or the spans do not fit the clips.")
     lengths = np.empty(len(clips), np.int64)
     for item in range(len(clips)):
         lengths[item] = sequence_length(layout, clips[item, -1], counts[item])
-        previous = 0
-        for bound in spans[item, : counts[item]].flat:
-            if not previous <= bound <= clips[item, -1]:
-                raise IndexError("The spans are not in order, or not inside their clip.")
-            previous = int(bound)
-        if clips[item, SHAPE] < len(delays) or clips[item, -1] < 0:
-            raise IndexError("A clip has too few codebooks or frames.")
+        width = max(width, lengths[item])
+        _check_fit(clips[item], len(delays), spans[item, : masks.shape[1]], counts[item])
 
-    sequences = np.empty((len(clips), len(delays), max(lengths.max(), width)), np.int64)
+    sequences = np.empty((len(clips), len(delays), width), np.int64)
     for item in range(len(clips)):
         clip, own_spans = clips[item], spans[item, : counts[item]]
         for codebook in range(len(delays)):
@@ -103,5 +114,5 @@ def build_sequences(
                 copy_integers(clip, codebook, clip[SHAPE], layout.first_code, row)
             else:
                 _write_row(layout, clip, codebook, delays[codebook], own_spans, masks[item], row)
-            sequences[item, codebook, lengths[item] :] = layout.pad
+            fill(sequences[item, codebook, lengths[item] :], layout.pad)
     return sequences, lengths

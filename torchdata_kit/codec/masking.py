@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from torchdata_kit.batching.keys import Keys
 from torchdata_kit.codec.config import CodecConfig, poisson_rate
 from torchdata_kit.codec.layout import Layout, build_sequences
 from torchdata_kit.codec.span_kernels import draw_spans
@@ -61,9 +62,9 @@ class Masker:
         thresholds = count_thresholds(layout.max_spans, poisson_rate(config.mask_sample_dist))
         return Masker(layout, delays, rule, thresholds)
 
-    def draw(self, frames: Ints, random: NDArray[np.float64]) -> tuple[Ints, Ints]:
-        """Random spans for clips of these lengths, from ``[B, rule.draws]`` uniform numbers."""
-        return draw_spans(self.rule, self.thresholds, frames, random)
+    def draw(self, frames: Ints, keys: Keys, first: int = 0) -> tuple[Ints, Ints]:
+        """Random spans for clips of these lengths, from each key's ``first`` number on."""
+        return draw_spans(self.rule, self.thresholds, frames, keys, first)
 
     def stacked(self, lists: Sequence[Ints]) -> tuple[Ints, Ints]:
         """The spans of a batch, from an array ``[n, 2]`` for each clip."""

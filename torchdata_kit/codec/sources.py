@@ -133,7 +133,7 @@ class PackedCodes(PackSource, CodecSource):
         return batch
 
     def _may_have_bad_items(self, rows: Ints, batch: RaggedBatch) -> bool:
-        return not _all_fit(batch.arrays["codes"].table, batch.arrays["text"].table, *self._bounds)
+        return not all_fit(batch.arrays["codes"].table, batch.arrays["text"].table, *self._bounds)
 
     def _check(self, record: Record) -> None:
         self._limits.checked_codes(record["codes"])
@@ -141,7 +141,7 @@ class PackedCodes(PackSource, CodecSource):
 
 
 @kernel
-def _all_fit(clips: Ints, texts: Ints, n_codebooks: int, n_codes: int, n_text_ids: int) -> bool:
+def all_fit(clips: Ints, texts: Ints, n_codebooks: int, n_codes: int, n_text_ids: int) -> bool:
     """Whether every item has enough codebooks and frames, and only ids that are in range."""
     for item in range(len(clips)):
         if clips[item, SHAPE] < n_codebooks or clips[item, -1] == 0:

@@ -1,14 +1,15 @@
-"""Draw the spans that are masked, for a whole batch, from random numbers."""
+"""Draw the spans that are masked, for a whole batch, from each item's key."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torchdata_kit.batching.compiling import kernel
+from torchdata_kit.batching.compiling import inner_kernel, kernel
+from torchdata_kit.batching.keys import Keys, uniform
 from torchdata_kit.codec.spans import SpanRule
 from torchdata_kit.tensors import Ints
 
 
-@kernel
+@inner_kernel
 def _count_limit(rule: SpanRule, frames: int) -> int:
     """No more spans than there are starts, or than can each have the least length."""
     limit = frames - rule.min_length
@@ -27,12 +28,12 @@ def most_spans(rule: SpanRule, frames: Ints) -> Ints:
     return most
 
 
-@kernel
-def _draw_starts(choices: int, random: NDArray[np.float64], starts: Ints) -> None:
+@inner_kernel
+def _draw_starts(choices: int, key: np.uint64, first: int, starts: Ints) -> None:
     """Fill ``starts`` with distinct numbers below ``choices``, in order, by Floyd's sampling."""
     for drawn in range(len(starts)):
         top = choices - len(starts) + drawn
-        start = int(random[drawn] * (top + 1))
+        start = int(uniform(key, first + drawn) * (top + 1))
         for earlier in range(drawn):
             if starts[earlier] == start:
                 start = top
@@ -45,23 +46,23 @@ def _draw_starts(choices: int, random: NDArray[np.float64], starts: Ints) -> Non
 
 @kernel
 def draw_spans(
-    rule: SpanRule, thresholds: NDArray[np.float64], frames: Ints, random: NDArray[np.float64]
+    rule: SpanRule, thresholds: NDArray[np.float64], frames: Ints, keys: Keys, first: int
 ) -> tuple[Ints, Ints]:
     """Spans ``[B, max_spans, 2]`` for clips of these lengths, and how many each clip has.
 
-    ``thresholds`` is ``count_thresholds(...)``. ``random`` is ``[B, draws]``, in ``[0, 1)``: one
-    number for the count, one for reaching the end, then one for each start and each length.
+    ``thresholds`` is ``count_thresholds(...)``. An item uses ``rule.draws`` of its random numbers,
+    from its ``first`` on: for the count, for reaching the end, for each start and for each length.
     """
     spans = np.zeros((len(frames), rule.max_spans, 2), np.int64)
     counts, starts = np.zeros(len(frames), np.int64), np.empty(rule.max_spans, np.int64)
     for item in range(len(frames)):
-        total, numbers = frames[item], random[item]
+        total, key = frames[item], keys[item]
         # 1. Choose how many starts to draw, and draw them.
         drawn = 0
-        while drawn < rule.max_spans and thresholds[drawn] <= numbers[0]:
+        while drawn < rule.max_spans and thresholds[drawn] <= uniform(key, first):
             drawn += 1
         drawn = min(drawn, _count_limit(rule, total))
-        _draw_starts(total - rule.min_length, numbers[2:], starts[:drawn])
+        _draw_starts(total - rule.min_length, key, first + 2, starts[:drawn])
 
         # 2. Keep the starts that leave room for a span and a gap after the one drawn before.
         count = 0
@@ -76,11 +77,12 @@ def draw_spans(
         for slot in range(count):
             start, is_last = spans[item, slot, 0], slot == count - 1
             room = (total if is_last else spans[item, slot + 1, 0] - rule.min_gap) - start
-            extra = numbers[2 + rule.max_spans + slot] * (min(room, cap) - rule.min_length + 1)
+            choices = min(room, cap) - rule.min_length + 1
+            extra = uniform(key, first + 2 + rule.max_spans + slot) * choices
             spans[item, slot, 1] = min(start + rule.min_length + int(extra), total)
 
         # 4. Half of the time, let the last span run to the clip's end, as in text-to-speech.
-        if count and rule.reaches_end and numbers[1] < 0.5:
+        if count and rule.reaches_end and uniform(key, first + 1) < 0.5:
             spans[item, count - 1, 0] = max(spans[item, count - 1, 0], total - cap)
             spans[item, count - 1, 1] = total
     return spans, counts

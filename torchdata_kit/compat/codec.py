@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from torchdata_kit.batching.batch import BuiltBatch, Item
-from torchdata_kit.batching.keys import epoch_keys, uniforms
+from torchdata_kit.batching.keys import epoch_keys
 from torchdata_kit.batching.ragged_batch import Record
 from torchdata_kit.codec.config import CodecConfig
 from torchdata_kit.codec.dataset import CodecCollate, CodecMaskDataset
@@ -82,8 +82,8 @@ class dataset(CodecMaskDataset):
 
     def prepare_mask_intervals(self, y_len: int) -> tuple[Intervals, Intervals]:
         """Random masked intervals, drawn with torch's generator, and the kept ones around them."""
-        random = uniforms(epoch_keys([0], follows_epoch=True), 0, self._masker.rule.draws)
-        spans, counts = self._masker.draw(np.array([y_len], np.int64), random)
+        keys = epoch_keys([0], follows_epoch=True)
+        spans, counts = self._masker.draw(np.array([y_len], np.int64), keys)
         masked = [(start, end) for start, end in spans[0, : counts[0]].tolist()]
         bounds = [0, *(bound for span in masked for bound in span), y_len]
         return masked, list(zip(bounds[::2], bounds[1::2], strict=True))

@@ -26,6 +26,7 @@ from torchdata_kit.mel.expectation import MelExpectation
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
 from torchdata_kit.mel.sources import MelSource, Opener
 from torchdata_kit.mel.transforms import MelFunctions
+from torchdata_kit.pack.ragged import Ragged
 from torchdata_kit.pack.store import checked_cache
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import StorageOptions
@@ -123,6 +124,7 @@ class MelSpecDataset(BatchedDataset):
         self._mels: LengthCollate = collate or PadCollate(silence)
         self._mels._check([], torch.float32)
         self.collate = MelCollate(self._mels)
+        self._load_kernels(any(isinstance(source, FileSource) for source in sources))
 
     @property
     def recipe(self) -> MelRecipe | None:
@@ -151,6 +153,14 @@ class MelSpecDataset(BatchedDataset):
             with contextlib.suppress(DataError):
                 return int(self.frames.sum()) / self._recipe.frame_rate
         return None
+
+    def _load_kernels(self, has_files: bool) -> None:
+        """Run each kernel on made-up data now, or else every worker would compile for itself."""
+        frame = Ragged.of([np.zeros((1, 1), np.float32)], "C")
+        collate_crops(self._mels, frame, np.zeros(1, np.int64), frame.lengths)
+        uniforms(np.zeros(1, np.uint64), 0, 1)
+        if self._recipe and has_files:
+            MelExpectation(self._recipe).with_mel({"audio": np.zeros(1, np.float32)})
 
     def _random_settings(self) -> object:
         return self._max_frames, self._crops_at_random, self._dropout

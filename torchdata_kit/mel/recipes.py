@@ -104,7 +104,7 @@ class MelRecipe:
         return isinstance(other, MelRecipe) and self._spelled_out() == other._spelled_out()
 
     def __hash__(self) -> int:
-        return hash(tuple(self._spelled_out().values()))
+        return hash((self.sample_rate, self.n_fft, self.hop_length, self.n_mels))
 
     def __str__(self) -> str:
         return next((name for name, preset in PRESETS.items() if preset == self), repr(self))

@@ -6,15 +6,17 @@ from typing import Any, overload
 import numpy as np
 import numpy.typing as npt
 import torch
+from torch.autograd.forward_ad import unpack_dual
 from torch.nn import functional
 
 from torchdata_kit.audio.waves import as_float, resample
 from torchdata_kit.errors import ConfigError, require_int
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe
+from torchdata_kit.mel.spectrogram_kernels import sum_bands, window_frames
 from torchdata_kit.tensors import like, to_numpy
 
-# On a CPU, about this many windowed samples are transformed at a time, which stay in its cache.
-_BLOCK_SAMPLES = 1 << 17
+# The kernels take about this many windowed samples at a time, which stay in the CPU's cache.
+_BLOCK_SAMPLES = 1 << 16
 
 
 @overload
@@ -57,13 +59,12 @@ def _log_mel(wave: torch.Tensor, recipe: MelRecipe) -> torch.Tensor:
         wave = wave.clamp(-1, 1)
     if samples < recipe._fewest_samples:
         wave = functional.pad(wave, (0, recipe._fewest_samples - samples))
-    frames = _reflect(wave, recipe._explicit("padding")).unfold(-1, recipe.n_fft, recipe.hop_length)
-
-    step = max(_BLOCK_SAMPLES // (recipe.n_fft * len(wave)), 32) if wave.is_cpu else count
-    constants = _constants(recipe, wave.device)
-    blocks = [_bands(block, recipe, *constants) for block in frames[:, :count].split(step, 1)]
-    mel = torch.cat(blocks, -1).clamp(min=recipe.floor)
-    mel = mel.log() if recipe.log == "ln" else mel.log10()
+    if _is_plain_cpu_tensor(wave):
+        mel = _bands_on_cpu(wave, count, recipe).clamp_(min=recipe.floor)
+        mel = mel.log_() if recipe.log == "ln" else mel.log10_()
+    else:
+        mel = _bands(wave, count, recipe).clamp(min=recipe.floor)
+        mel = mel.log() if recipe.log == "ln" else mel.log10()
     if recipe.whisper_scaling:
         mel = (torch.maximum(mel, mel.amax((1, 2), keepdim=True) - 8) + 4) / 4
     return mel.reshape(*lead, recipe.n_mels, count).contiguous()
@@ -78,15 +79,40 @@ def _reflect(wave: torch.Tensor, padding: int) -> torch.Tensor:
     return wave[:, like(np.pad(np.arange(samples), padding, "reflect"), wave)]
 
 
-def _bands(
-    frames: torch.Tensor,
-    recipe: MelRecipe,
-    window: torch.Tensor,
-    bins: torch.Tensor,
-    starts: torch.Tensor,
-    weights: torch.Tensor,
-) -> torch.Tensor:
-    """``[B, T, n_fft] -> [B, n_mels, T]``, before the logarithm."""
+def _is_plain_cpu_tensor(wave: torch.Tensor) -> bool:
+    """Whether NumPy may take over: nothing traces, batches or differentiates this computation."""
+    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+    if is_compiling() or torch.jit.is_tracing() or type(wave) is not torch.Tensor:
+        return False
+    if not wave.is_cpu or wave.requires_grad or unpack_dual(wave).tangent is not None:
+        return False
+    return not torch._C._functorch.is_functorch_wrapped_tensor(wave)
+
+
+def _bands_on_cpu(waves: torch.Tensor, count: int, recipe: MelRecipe) -> torch.Tensor:
+    """What ``_bands`` gives, from kernels that make no temporary array of a wave's size."""
+    window, bands, bins, weights = (each.numpy() for each in _constants(recipe, waves.device))
+    mels = np.empty((len(waves), recipe.n_mels, count), np.float32)
+    block = np.empty((max(_BLOCK_SAMPLES // recipe.n_fft, 32), recipe.n_fft), np.float32)
+    epsilon, hop, padding = (
+        np.float32(recipe.epsilon),
+        recipe.hop_length,
+        recipe._explicit("padding"),
+    )
+    for wave, mel in zip(waves.contiguous().numpy(), mels, strict=True):
+        for first in range(0, count, len(block)):
+            frames = block[: count - first]
+            window_frames(wave, first * hop - padding, hop, window, frames)
+            spectra = torch.fft.rfft(torch.from_numpy(frames)).numpy().view(np.float32)
+            sum_bands(spectra, epsilon, recipe.power, (bands, bins, weights), mel, first)
+    return torch.from_numpy(mels)
+
+
+def _bands(waves: torch.Tensor, count: int, recipe: MelRecipe) -> torch.Tensor:
+    """Waves ``[B, N]`` become ``[B, n_mels, count]``, before the logarithm."""
+    window, bands, bins, weights = _constants(recipe, waves.device)
+    waves = _reflect(waves, recipe._explicit("padding"))
+    frames = waves.unfold(-1, recipe.n_fft, recipe.hop_length)[:, :count]
     spectrum = torch.fft.rfft(frames * window)
     if recipe.epsilon == 0 and spectrum.requires_grad:  # The root has no gradient at silence.
         energy = spectrum.abs() ** recipe.power
@@ -96,18 +122,19 @@ def _bands(
     # Each band is a short weighted sum of bins. A matrix product would be no faster, and its
     # last bits would vary with the number of threads, and so between a pack and its files.
     by_bin = energy.flatten(0, 1).T.contiguous()
-    bands = functional.embedding_bag(bins, by_bin, starts, mode="sum", per_sample_weights=weights)
-    return bands.view(recipe.n_mels, *frames.shape[:2]).transpose(0, 1)
+    starts = torch.searchsorted(bands, torch.arange(recipe.n_mels, device=waves.device))
+    sums = functional.embedding_bag(bins, by_bin, starts, mode="sum", per_sample_weights=weights)
+    return sums.view(recipe.n_mels, *frames.shape[:2]).transpose(0, 1)
 
 
 @lru_cache(maxsize=32)
 def _constants(recipe: MelRecipe, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """The window; and of the filterbank, the bins used, where each band starts, and the weights."""
+    """The window; and the band, the bin and the weight of each filterbank entry that is not 0."""
     length = recipe._explicit("win_length")
     left = (recipe.n_fft - length) // 2
     filterbank = recipe.filterbank()
     bands, bins = np.nonzero(filterbank)
-    arrays = bins.copy(), np.searchsorted(bands, np.arange(recipe.n_mels)), filterbank[bands, bins]
+    arrays = bands.copy(), bins.copy(), filterbank[bands, bins]
     with torch.inference_mode(False):  # Or a later call with gradients could not use them.
         window = torch.hann_window(length, dtype=torch.float32, device=device)
         window = functional.pad(window, (left, recipe.n_fft - length - left))
