@@ -97,6 +97,9 @@ def main():
             ),
             "plain copy, batched by length": epoch(copy, bucketed * 3),
             "pack, batched by length": epoch(dataset, bucketed * 3),
+            "pack, batched by length, verify=True": epoch(
+                CodecMaskDataset(pack, verify=True), bucketed * 3
+            ),
             "text corpus": epoch(CodecMaskDataset(corpus), batches[:40]),
         }
         if options.original:

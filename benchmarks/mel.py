@@ -118,6 +118,7 @@ def batches(scratch, manifest, original, targets):
         "pack": dataset,
         "pack: two sources, select, columns": composed.select(rows + rows % 2 * len(rows)),
         "pack, float16": MelSpecDataset(half),
+        "pack, verify=True": MelSpecDataset(pack, verify=True),
         "loose files": MelSpecDataset(manifest),
         "loose files, drop-in class": compat.TestManifest(manifest),
     }

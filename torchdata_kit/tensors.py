@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     import torch
 
 Ints = NDArray[np.int64]
+Settings = TypeVar("Settings", bound=type)
 
+_SAFE_CLASSES: list[type] = []
 _INTEGERS = [
     (np.dtype(name), int(np.iinfo(name).min), int(np.iinfo(name).max))
     for name in ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64")
@@ -23,6 +25,19 @@ _INTEGERS = [
 def is_tensor(x: object) -> TypeGuard["torch.Tensor"]:
     """Whether ``x`` is a torch tensor. None can exist before someone has imported torch."""
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def loads_safely(cls: Settings) -> Settings:
+    """Mark a class of plain settings as one that ``torch.load(weights_only=True)`` may make."""
+    _SAFE_CLASSES.append(cls)
+    allow_safe_classes()
+    return cls
+
+
+def allow_safe_classes() -> None:
+    """Tell torch of the marked classes, if it is imported and has such a list (2.4 and later)."""
+    if allow := getattr(sys.modules.get("torch.serialization"), "add_safe_globals", None):
+        allow(_SAFE_CLASSES)
 
 
 def to_numpy(x: object) -> NDArray[Any]:

@@ -4,6 +4,8 @@ import pytest
 from tests.codec.data import batch_of, items_of
 from torchdata_kit import CodecMaskDataset, DataError
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*its index shows")
+
 
 def dataset_of(lengths, bad):
     records = [
@@ -27,10 +29,14 @@ def test_the_nearest_readable_item_by_length_stands_in_for_an_empty_batch():
     assert dataset[3]["id"] == dataset[-3]["id"] == "n5"
 
 
-def test_a_hundred_failures_in_a_row_raise():
-    lengths = range(50, 200)
+def test_a_stand_in_is_found_beyond_a_long_run_of_bad_items():
+    lengths = range(50, 750)
     assert dataset_of(lengths, bad=range(99))[0]["id"] == "n99"
-    with pytest.raises(DataError, match="100 failures in a row"):
-        dataset_of(lengths, bad=range(100))[0]
+    assert 300 <= int(dataset_of(lengths, bad=range(300))[0]["id"][1:]) < 310
+
+
+def test_a_dataset_of_only_bad_items_raises_after_a_bounded_search():
+    with pytest.raises(DataError, match=r"1\d\d failures in a row"):
+        dataset_of(range(50, 750), bad=range(700))[0]
     with pytest.raises(DataError, match="'n0' cannot be used"):
         dataset_of([50], bad={0})[0]

@@ -24,7 +24,8 @@ def test_the_kernels_number_the_types_as_the_buffers_do():
 def test_integers_of_every_type_are_padded_into_one_batch():
     types = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64", ">i2")
     arrays = [np.array([np.iinfo(each).min, np.iinfo(each).max], each) for each in types]
-    padded, lengths = copying.pad_integers(Ragged.of([*arrays, arrays[0][:0]], "F").table, -7, 3)
+    items = Ragged.of([*arrays, arrays[0][:0]], "F")
+    padded, lengths = copying.pad_integers(items.table, -7, 3)
     assert padded.tolist() == [[*array.tolist(), -7] for array in arrays] + [[-7] * 3]
     assert lengths.tolist() == [2] * len(types) + [0]
 

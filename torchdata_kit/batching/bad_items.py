@@ -39,11 +39,20 @@ class StandIns:
         self._sorted = lengths[self._order]
 
     def candidates(self, item: int, count: int) -> Ints:
-        """Up to ``count`` other items, the nearest in length first."""
+        """The ``count`` other items nearest in length, then as many from all over the lengths.
+
+        The second kind gets past a long run of bad items, such as a folder that is missing.
+        """
         # Counted from the item's own place, so that neighbouring bad items get different ones.
         length = self._lengths[item]
         first, last = np.searchsorted(self._sorted, [length, length + 1])
-        place = first + np.searchsorted(self._order[first:last], item)
-        places = np.arange(max(place - count, 0), min(place + count + 1, len(self._order)))
-        nearest = np.lexsort((abs(places - place), abs(self._sorted[places] - length)))
-        return self._order[places[nearest[1 : count + 1]]]
+        place = int(first + np.searchsorted(self._order[first:last], item))
+        size = len(self._order)
+        near = np.arange(max(place - count, 0), min(place + count + 1, size))
+        near = self._nearest_first(near, place)[: count + 1]
+        far = np.setdiff1d(np.linspace(0, size - 1, count).astype(np.int64), near)
+        return self._order[np.concatenate([near[1:], self._nearest_first(far, place)])]
+
+    def _nearest_first(self, places: Ints, place: int) -> Ints:
+        gaps = abs(self._sorted[places] - self._sorted[place])
+        return places[np.lexsort((abs(places - place), gaps))]

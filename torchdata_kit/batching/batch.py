@@ -103,7 +103,7 @@ class WorkerBatch(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         values, dtypes = dict(self), {}
         for key, value in self.items():
-            if type(value) is not torch.Tensor or not value.is_cpu or not value.numel():
+            if not _is_dense(value):
                 continue
             if value.dtype == torch.int64:
                 array = value.numpy()
@@ -115,6 +115,13 @@ class WorkerBatch(dict[str, Any]):
             if array.nbytes <= _PIPE_BYTES:
                 values[key], dtypes[key] = array, value.detach().numpy().dtype.str
         return _unpack, (values, dtypes)
+
+
+def _is_dense(value: Any) -> bool:
+    """Whether NumPy can view a value. An error while a worker pickles would hang its loader."""
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_nested:
+        return False
+    return value.is_cpu and value.numel() > 0 and not value.is_neg()
 
 
 def _unpack(values: Mapping[str, Any], dtypes: Mapping[str, str]) -> dict[str, Any]:

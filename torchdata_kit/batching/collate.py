@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import default_collate
 
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int
+from torchdata_kit.tensors import loads_safely
 
 _FLOAT32 = np.dtype(np.float32)
 
@@ -83,6 +84,7 @@ class LengthCollate(ABC):
         return batch, lengths
 
 
+@loads_safely
 @dataclass(frozen=True)
 class PadCollate(LengthCollate):
     """Pad items ``[..., T]`` to a tensor ``[B, ..., W]``.
@@ -127,6 +129,7 @@ class PadCollate(LengthCollate):
             row[..., start:] = item
 
 
+@loads_safely
 @dataclass(frozen=True)
 class TileCollate(LengthCollate):
     """Repeat items ``[..., T]`` to fill a tensor ``[B, ..., W]``, with ``PadCollate``'s ``W``.
@@ -148,6 +151,7 @@ class TileCollate(LengthCollate):
             length += more
 
 
+@loads_safely
 @dataclass(frozen=True)
 class DictCollate:
     """Collate dict items: the named keys with their own collate, the others as torch does.

@@ -20,23 +20,26 @@ from torchdata_kit.batching.columns import Strings, collate_columns, item_value
 from torchdata_kit.batching.fingerprints import Fingerprints, digest, text_digest
 from torchdata_kit.batching.keys import Keys, epoch_keys
 from torchdata_kit.batching.ragged_batch import RaggedBatch
+from torchdata_kit.batching.ranks import warn_on_first_rank
 from torchdata_kit.batching.reading import BatchReader
-from torchdata_kit.batching.selection import Selection, chosen_items
+from torchdata_kit.batching.selection import Selection, chosen_items, selected_rows
 from torchdata_kit.batching.source import Source
 from torchdata_kit.batching.transforms import RecordFunctions
 from torchdata_kit.errors import ConfigError, DataError, require_int
 from torchdata_kit.pack.format import split_name
-from torchdata_kit.tensors import Ints
+from torchdata_kit.tensors import Ints, allow_safe_classes
 
 if TYPE_CHECKING:
     import pandas as pd
+
+allow_safe_classes()  # Some may have been imported before torch was.
 
 Self = TypeVar("Self", bound="BatchedDataset")
 
 Built = tuple[dict[str, Any], Callable[[], list[Item]]]
 """The batch that ``collate`` would give, and a function that makes its items."""
 
-_MAX_FAILURES = 100
+_STAND_INS = 99
 _EVALUATION = re.compile("valid|val(?![a-z])|test|dev|eval", re.IGNORECASE)
 
 
@@ -96,9 +99,17 @@ class BatchedDataset(Dataset[Item], ABC):
 
     def select(self: Self, mask_or_indices: Any) -> Self:
         """A dataset of these items only. Each gives what it gives here."""
-        selected = copy.copy(self)
-        selected._selection = self._selection.take(chosen_items(mask_or_indices, len(self)))
+        items, selected = chosen_items(mask_or_indices, len(self)), copy.copy(self)
+        selected._selection = self._selection.take(items)
+        if "table" in vars(self):  # The user may have added columns to it.
+            vars(selected)["table"] = selected_rows(self.table, items, selected.table)
         return selected
+
+    def for_evaluation(self: Self) -> Self:
+        """A dataset of the same items, whose masks and crops are the same in every epoch."""
+        evaluation = self.select(np.ones(len(self), bool))
+        evaluation._is_training = False
+        return evaluation
 
     def __len__(self) -> int:
         return len(self._selection)
@@ -127,6 +138,7 @@ class BatchedDataset(Dataset[Item], ABC):
         removed = sum((Counter(source.removed) for source in sources), Counter[str]())
         filters = ", ".join(f"{count:,} {why}" for why, count in removed.items()) or "none"
         split = f", {self._split}" if self._split else ""
+        facts += dict.fromkeys(note for source in sources for note in source.notes)
         return f"{type(self).__name__}({names}{split}: {', '.join(facts)}; removed: {filters})"
 
     @abstractmethod
@@ -160,6 +172,14 @@ class BatchedDataset(Dataset[Item], ABC):
         columns = tuple(dict.fromkeys([*texts, *self._columns]))
         self._reader = BatchReader(columns, functions, self._errors)
         self._selection = Selection.of(sources, self._seed)
+        for source in sources:
+            if count := source.known_bad_items():
+                outcome = "will be skipped" if self._errors.skips else "will raise a DataError"
+                warn_on_first_rank(
+                    f"{source.name}: its index shows that {count:,} of the {len(source.rows):,} "
+                    f"items do not fit the dataset's settings, and {outcome}. "
+                    "`torchdata-kit check` lists them."
+                )
         pa.default_memory_pool().release_unused()
 
     def _batch(self, indices: Sequence[int]) -> BuiltBatch:
@@ -191,14 +211,15 @@ class BatchedDataset(Dataset[Item], ABC):
 
     def _stand_in(self, item: int, epoch_key: Keys) -> tuple[RaggedBatch, Keys]:
         """A usable item in place of a bad one, since an empty batch would hang the other ranks."""
-        for candidate in self._stand_ins.candidates(item, _MAX_FAILURES - 1):
+        candidates = self._stand_ins.candidates(item, _STAND_INS)
+        for candidate in candidates:
             batch, keys = self._reader.read(self._selection, np.array([candidate]), epoch_key)
             if len(keys):
                 return batch, keys
         ((source, _, rows),) = self._selection.by_source(np.array([item]))
         raise DataError(
             f"{source.describe(rows[0])} cannot be used, and neither can the items tried in its "
-            f"place: {min(len(self), _MAX_FAILURES)} failures in a row. Check the filters, and "
+            f"place: {1 + len(candidates)} failures in a row. Check the filters, and "
             "list the bad items with `torchdata-kit check`."
         )
 
@@ -219,5 +240,5 @@ def fingerprints_of(dataset: BatchedDataset) -> Fingerprints:
     selection = dataset._selection
     sources = [source.digest for source in selection.sources]
     ids = text_digest(selection.table(["id"])["id"])
-    settings = [dataset._seed, dataset._random_settings()]
+    settings = [dataset._seed, dataset._is_training, dataset._random_settings()]
     return Fingerprints(ids, digest(sources), digest(sorted(sources)), digest(settings))

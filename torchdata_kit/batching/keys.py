@@ -1,6 +1,6 @@
 """Randomness as a pure function of an item's key, drawn for a whole batch at once.
 
-    key = hash(seed, position in the source's split) ^ hash(epoch, repeat)
+    key = hash(seed, the source's number, position in its split) ^ hash(epoch, repeat)
 
 The ``n``-th random number of an item is a hash of ``key + n`` (SplitMix64), so it depends on
 nothing else: not on workers, ranks or batch-mates, and not on a generator's state.
@@ -23,9 +23,10 @@ Keys = NDArray[np.uint64]
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
-def item_keys(seed: int, positions: NDArray[Any]) -> Keys:
-    """The part of each item's key that never changes."""
-    return _item_keys(np.uint64(_hash("seed", seed)), positions.astype(np.uint64))
+def item_keys(seed: int, positions: NDArray[Any], source: int = 0) -> Keys:
+    """The part of each item's key that never changes. ``source`` counts from 0 in its list."""
+    parts = ("seed", seed, "source", source) if source else ("seed", seed)
+    return _item_keys(np.uint64(_hash(*parts)), positions.astype(np.uint64))
 
 
 def epoch_keys(indices: Sequence[Any], follows_epoch: bool) -> Keys:

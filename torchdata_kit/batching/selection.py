@@ -34,8 +34,8 @@ class Selection:
                 raise DataError(f"{source.name} has no items in this split: {why}.")
         groups = np.repeat(np.arange(len(sources)), [len(source.rows) for source in sources])
         rows = np.concatenate([source.rows for source in sources], dtype=np.int64)
-        positions = np.concatenate([source.positions[source.rows] for source in sources])
-        return Selection(tuple(sources), groups, rows, item_keys(seed, positions))
+        keys = [item_keys(seed, s.positions[s.rows], number) for number, s in enumerate(sources)]
+        return Selection(tuple(sources), groups, rows, np.concatenate(keys))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -68,6 +68,19 @@ class Selection:
             yield self.sources[group], places, rows[places]
 
 
+def selected_rows(edited: Any, items: Ints, stored: Any) -> Any:
+    """The rows of a dataset's DataFrame for a selection, with what the user has changed in it.
+
+    Its labels name the items, even after a sort. If they no longer do, only ``stored`` is right.
+    """
+    labels = np.asarray(edited.index)
+    if labels.dtype.kind not in "iu" or not np.array_equal(np.sort(labels), np.arange(len(labels))):
+        return stored
+    rows = edited.take(np.argsort(labels)[items]) if items.max() < len(labels) else stored
+    rows = rows.reset_index(drop=True)
+    return rows if "id" not in rows or rows["id"].equals(stored["id"]) else stored
+
+
 def chosen_items(mask_or_indices: Any, size: int) -> Ints:
     """The argument of ``select`` as indices."""
     if str(getattr(mask_or_indices, "dtype", "")) in ("boolean", "bool[pyarrow]"):
@@ -91,4 +104,4 @@ def chosen_items(mask_or_indices: Any, size: int) -> Ints:
     if chosen.min() < -size or chosen.max() >= size:
         worst = chosen.max() if chosen.max() >= size else chosen.min()
         raise ConfigError(f"The index {worst} is out of range for {size:,} items.")
-    return chosen.astype(np.int64)
+    return chosen.astype(np.int64) % size

@@ -37,6 +37,7 @@ class Source(ABC):
         rows: the rows that pass the filters.
         removed: how many rows each filter removed.
         further_arrays: the other arrays, which ``columns=`` can name.
+        notes: what else a dataset's ``repr`` should say.
         digest: tells this source from others, even from one with the same ids.
     """
 
@@ -47,6 +48,7 @@ class Source(ABC):
         self.table = without_null_numbers(table.combine_chunks())
         self.positions = compact(np.arange(len(table)) if positions is None else positions)
         self.rows = compact(np.arange(len(table)))
+        self.notes: list[str] = []
         self.removed: dict[str, int] = {}
         self.further_arrays: tuple[str, ...] = ()
 
@@ -65,6 +67,10 @@ class Source(ABC):
         if count := int(is_removed.sum()):
             self.removed[reason] = self.removed.get(reason, 0) + count
             self.rows = self.rows[~is_removed]
+
+    def known_bad_items(self) -> int:
+        """How many of the rows that pass the filters are known to be bad, without reading any."""
+        return 0
 
     @abstractmethod
     def frames(self, rows: Ints) -> NDArray[Any]:
@@ -116,6 +122,9 @@ class PackSource(Source):
         self._places = {name: index.places(name) for name in self._fields}
         self._stored_main = [name for name in self.main_arrays if name in self._fields]
         self.further_arrays = tuple(name for name in self._fields if name not in self.main_arrays)
+
+    def known_bad_items(self) -> int:
+        return int(self.needs_scan[self.rows].sum())
 
     def frames(self, rows: Ints) -> NDArray[Any]:
         return np.asarray(self._places[self._stored_main[0]][rows, -1])

@@ -12,6 +12,7 @@ from typing import Any
 from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.patterns import normalise_delays
 from torchdata_kit.errors import ConfigError, require_choice, require_int, require_number
+from torchdata_kit.tensors import loads_safely
 
 _SPECIALS = ("empty_token", "eog", "audio_pad_token", "eos", "sos")
 _MINIMA = {
@@ -50,6 +51,7 @@ class _Deriving:
             values[name] = check(values[name])
 
 
+@loads_safely
 @dataclass(frozen=True, kw_only=True)
 class CodecConfig(_Deriving):
     """How codec items are filtered, masked and laid out. The defaults are SSR-Speech's.

@@ -18,7 +18,13 @@ from torchdata_kit.batching.transforms import Transform, check_function
 from torchdata_kit.codec.config import CodecConfig, checked_config, limits_of
 from torchdata_kit.codec.layout import sequence_length
 from torchdata_kit.codec.masking import Masker
-from torchdata_kit.codec.sources import CodecSource, all_fit, open_source, shared_vocab
+from torchdata_kit.codec.sources import (
+    CodecSource,
+    all_fit,
+    open_source,
+    shared_vocab,
+    warn_of_default_filters,
+)
 from torchdata_kit.codec.span_kernels import most_spans
 from torchdata_kit.codec.transforms import SPANS, CodecFunctions, SpanFunction
 from torchdata_kit.corpora.identify import as_sources
@@ -27,11 +33,12 @@ from torchdata_kit.pack.ragged import Ragged
 from torchdata_kit.pack.store import checked_cache
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import StorageOptions
-from torchdata_kit.tensors import Ints
+from torchdata_kit.tensors import Ints, loads_safely
 
 _TEXT_DROPOUT = 0.1
 
 
+@loads_safely
 @dataclass(frozen=True)
 class CodecCollate(BatchCollate):
     """Items become ``{"x": [B, N], "x_lens": [B], "y": [B, K, S], "y_lens": [B]}``."""
@@ -67,6 +74,7 @@ class CodecMaskDataset(BatchedDataset):
         seed: with the epoch and an item's position, it decides the item's masks.
         on_error: ``"skip"`` leaves a bad item out of its batch, and logs it.
         cache: where a remote pack's shards are kept.
+        verify: compare each item of a pack with its CRC-32, every time that it is read.
     """
 
     collate: CodecCollate
@@ -84,6 +92,7 @@ class CodecMaskDataset(BatchedDataset):
         on_error: str = "raise",
         cache: Cache | None = None,
         storage_options: StorageOptions = None,
+        verify: bool = False,
     ) -> None:
         super().__init__(split, columns, seed, on_error)
         self._config = checked_config(config)
@@ -102,9 +111,10 @@ class CodecMaskDataset(BatchedDataset):
         functions = CodecFunctions(transform, limits, text_width, spans, max_spans)
 
         opening = (self._split, config, self._errors, checked_cache(cache), storage_options)
-        sources = [open_source(each, *opening) for each in as_sources(source)]
+        sources = [open_source(each, *opening, verify) for each in as_sources(source)]
         self._vocab = shared_vocab(sources, limits)
         self._use(sources, None if transform is None and spans is None else functions)
+        warn_of_default_filters(sources, config)
         self._width: int | None = None
         if not config.dynamic_batching:
             self._width = int(self._widths(self.frames).max())

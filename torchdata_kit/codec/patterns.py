@@ -9,9 +9,10 @@ import numpy as np
 from torchdata_kit.codec.pattern_base import Integers, Pattern
 from torchdata_kit.codec.placement import Placement
 from torchdata_kit.errors import ConfigError, require_int
-from torchdata_kit.tensors import is_tensor
+from torchdata_kit.tensors import is_tensor, loads_safely
 
 
+@loads_safely
 @dataclass(frozen=True, init=False)
 class DelayPattern(Pattern):
     """Shift row ``k`` right by ``delays[k]``. A count ``K`` means ``0..K-1``.
@@ -88,6 +89,7 @@ class DelayPattern(Pattern):
         return kind(delays, fill, empty_initial=empty_initial, keep_tail=False)
 
 
+@loads_safely
 class _CutDelayPattern(DelayPattern):
     """Cuts all ``max(delays)`` columns, as Dia and Moshi do even when every row is delayed."""
 
@@ -95,6 +97,7 @@ class _CutDelayPattern(DelayPattern):
         return max(self.delays) if self.keep_tail else 0
 
 
+@loads_safely
 @dataclass(frozen=True, init=False)
 class UnrolledPattern(Pattern):
     """Give each frame several columns, with row ``k`` in column ``flattening[k]`` of them.
@@ -123,6 +126,7 @@ class UnrolledPattern(Pattern):
         _bind(self, Placement(starts, (False,) * len(starts), step, self.empty_initial), self.fill)
 
 
+@loads_safely
 @dataclass(frozen=True, init=False)
 class CoarseFirstPattern(Pattern):
     """All of row 0 first, then the other rows, shifted right by ``delays``.

@@ -16,12 +16,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
-from torchdata_kit.tensors import like, namespace, new_constant, new_empty, take_columns
+from torchdata_kit.tensors import (
+    like,
+    loads_safely,
+    namespace,
+    new_constant,
+    new_empty,
+    take_columns,
+)
 
 # Each item's frames, with as many axes as the batch, so that it broadcasts: [B, ..., 1, 1].
 Lengths = NDArray[np.int64]
 
 
+@loads_safely
 @dataclass(frozen=True)
 class Placement:
     """Where codes go. It trusts its arguments, which the patterns check."""

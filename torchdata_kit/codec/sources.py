@@ -12,6 +12,7 @@ from torchdata_kit.batching.bad_items import ErrorPolicy
 from torchdata_kit.batching.compiling import kernel
 from torchdata_kit.batching.copying import is_below
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record
+from torchdata_kit.batching.ranks import warn_on_first_rank
 from torchdata_kit.batching.source import (
     FileSource,
     PackSource,
@@ -44,6 +45,12 @@ from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, StorageOptions
 from torchdata_kit.tensors import Ints, compact
 
+_FILTER_SETTINGS = {
+    "audio too short": "audio_min_length",
+    "audio too long": "audio_max_length",
+    "text too short": "text_min_length",
+    "text too long": "text_max_length",
+}
 _NO_TEXT = Ragged.of([np.empty(0, np.int16)], "F")
 
 
@@ -65,6 +72,7 @@ def open_source(
     errors: ErrorPolicy,
     cache: Cache | None,
     options: StorageOptions,
+    verify: bool = False,
 ) -> CodecSource:
     """One split of a source, filtered."""
     form, source = identify(source, options)
@@ -72,13 +80,27 @@ def open_source(
     if form == "pack":
         index, name = open_pack(source), str(source)
         check_is_codec(index.header, source)
-        store = ShardStore(source, index.header, cache)
+        store = ShardStore(source, index.header, cache, verify)
     elif form == "text corpus" or isinstance(source, Location):
         return _CorpusCodes(as_corpus(source, options), split, config)
     else:
         (index, store), name = _pack_in_memory(source, errors), "records"
     rows = rows_in_split(index.table["split"], split, name)
     return PackedCodes(name, index.take(rows), store, config)
+
+
+def warn_of_default_filters(sources: Sequence[CodecSource], config: CodecConfig) -> None:
+    """Warn if filters that nobody chose remove over 5% of the items."""
+    default, counts = CodecConfig(), {}
+    for reason, setting in _FILTER_SETTINGS.items():
+        if getattr(config, setting) == (value := getattr(default, setting)):
+            counts[f"{setting}={value}"] = sum(each.removed.get(reason, 0) for each in sources)
+    if 20 * sum(counts.values()) > (total := sum(len(each.table) for each in sources)):
+        causes = ", ".join(f"{count:,} by {setting}" for setting, count in counts.items() if count)
+        warn_on_first_rank(
+            f"CodecConfig's default filters remove {sum(counts.values()):,} of the {total:,} "
+            f"items: {causes}. To keep them, change those settings, and check encodec_sr."
+        )
 
 
 def shared_vocab(sources: Sequence[CodecSource], limits: Limits) -> dict[str, int]:
@@ -118,10 +140,22 @@ class PackedCodes(PackSource, CodecSource):
             self.remove(reason, unwanted)
         for reason, unwanted in limits.text_filters(index.lengths("text")).items():
             self.remove(reason, unwanted & rows_with_text(index))
-        self.needs_scan = (codebooks < limits.n_codebooks) | (frames == 0)
-        for array, size in (("codes", limits.n_codes), ("text", limits.n_text_ids)):
+        if (most := int(codebooks.max())) > limits.n_codebooks:
+            self.notes.append(f"{limits.n_codebooks} of {most} codebooks")
+
+        def is_outside(array: str, size: int) -> NDArray[np.bool_]:
             least, greatest = index.extremes(array)
-            self.needs_scan |= (least < 0) | (greatest >= size)
+            return (least < 0) | (greatest >= size)
+
+        is_bad = (codebooks < limits.n_codebooks) | (frames == 0)
+        is_bad |= is_outside("text", limits.n_text_ids)
+        self.needs_scan = is_bad | is_outside("codes", limits.n_codes)
+        # With spare codebooks, the code that is out of range may be in one of those.
+        is_bad |= self.needs_scan & (codebooks == limits.n_codebooks)
+        self._known_bad_items = int(is_bad[self.rows].sum())
+
+    def known_bad_items(self) -> int:
+        return self._known_bad_items
 
     def text_lengths(self, rows: Ints, errors: ErrorPolicy) -> NDArray[Any]:
         return self._places["text"][rows, -1] if "text" in self._places else np.zeros_like(rows)

@@ -30,13 +30,14 @@ from torchdata_kit.pack.ragged import Ragged
 from torchdata_kit.pack.store import checked_cache
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import StorageOptions
-from torchdata_kit.tensors import Ints
+from torchdata_kit.tensors import Ints, loads_safely
 
 # Silence in Make-An-Audio's mels, for files whose recipe nobody named.
 _USUAL_SILENCE = -5.0
 _HEADERS_FOR_A_REPR = 1000
 
 
+@loads_safely
 @dataclass(frozen=True)
 class MelCollate(BatchCollate):
     """Items become ``{"mel": [B, n_mels, W], "mel_lens": [B]}`` and lists of their strings."""
@@ -71,6 +72,7 @@ class MelSpecDataset(BatchedDataset):
         seed: with the epoch and an item's position, it decides the item's crop and dropout.
         on_error: ``"skip"`` leaves a bad item out of its batch, and logs it.
         cache: where a remote pack's shards are kept.
+        verify: compare each item of a pack with its CRC-32, every time that it is read.
     """
 
     def __init__(
@@ -91,6 +93,7 @@ class MelSpecDataset(BatchedDataset):
         on_error: str = "raise",
         cache: Cache | None = None,
         storage_options: StorageOptions = None,
+        verify: bool = False,
     ) -> None:
         super().__init__(split, columns, seed, on_error)
         check_function("transform", transform, "record")
@@ -114,6 +117,7 @@ class MelSpecDataset(BatchedDataset):
             on_error=on_error,
             cache=checked_cache(cache),
             options=storage_options,
+            verify=verify,
         )
         sources = list(map(opener.open, as_sources(source)))
         self._recipe = _shared_recipe(sources)

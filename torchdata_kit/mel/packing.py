@@ -63,7 +63,9 @@ def pack_mels(
         recipe, index = stored_recipe(pack.metadata, recipe, pack), index_of(pack)
         if "mel" not in index.header.fields:
             raise DataError(f"{pack} has no array named mel.")
-        reader = MelRecords(prefers_audio=False, identities=index.clip_numbers("mel"))
+        # Rows of one clip may still differ in their further arrays, which only a digest shows.
+        identities = index.clip_numbers("mel") if len(index.header.fields) == 1 else None
+        reader = MelRecords(prefers_audio=False, identities=identities)
         positions = index.positions  # They decide the splits and the randomness.
         rows, clips = _store_records(job, reader, pack, recipe, dtype)
     elif form == "records":

@@ -9,8 +9,10 @@ import numpy as np
 import numpy.typing as npt
 
 from torchdata_kit.errors import ConfigError, DataError, require_choice, require_int, require_number
+from torchdata_kit.tensors import loads_safely
 
 
+@loads_safely
 @dataclass(frozen=True)
 class MelRecipe:
     """Everything that decides a mel spectrogram's values. The defaults are BigVGAN's.

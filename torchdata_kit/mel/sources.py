@@ -46,6 +46,7 @@ class Opener:
     on_error: str
     cache: Cache | None
     options: StorageOptions
+    verify: bool = False
 
     def open(self, source: Any) -> "MelSource":
         """One split of a source."""
@@ -77,7 +78,7 @@ class Opener:
             str(folder), index.table["split"], index.positions, sharing_a_clip_with
         )
         sample = index.take(sample_of(len(index))).shapes("mel").tolist()
-        store = ShardStore(folder, index.header, self.cache)
+        store = ShardStore(folder, index.header, self.cache, self.verify)
         opened = PackedMels(str(folder), index.take(rows), store, MelExpectation.of(recipe, sample))
         opened.positions = compact(positions)
         opened.remove(_LEAK, leaks)

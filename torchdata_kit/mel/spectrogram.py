@@ -80,9 +80,9 @@ def _reflect(wave: torch.Tensor, padding: int) -> torch.Tensor:
 
 
 def _is_plain_cpu_tensor(wave: torch.Tensor) -> bool:
-    """Whether NumPy may take over: nothing traces, batches or differentiates this computation."""
+    """Whether NumPy may take over: nothing compiles, batches or differentiates this computation."""
     is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-    if is_compiling() or torch.jit.is_tracing() or type(wave) is not torch.Tensor:
+    if is_compiling() or type(wave) is not torch.Tensor:
         return False
     if not wave.is_cpu or wave.requires_grad or unpack_dual(wave).tangent is not None:
         return False
@@ -94,11 +94,8 @@ def _bands_on_cpu(waves: torch.Tensor, count: int, recipe: MelRecipe) -> torch.T
     window, bands, bins, weights = (each.numpy() for each in _constants(recipe, waves.device))
     mels = np.empty((len(waves), recipe.n_mels, count), np.float32)
     block = np.empty((max(_BLOCK_SAMPLES // recipe.n_fft, 32), recipe.n_fft), np.float32)
-    epsilon, hop, padding = (
-        np.float32(recipe.epsilon),
-        recipe.hop_length,
-        recipe._explicit("padding"),
-    )
+    hop, padding = recipe.hop_length, recipe._explicit("padding")
+    epsilon = np.float32(recipe.epsilon)
     for wave, mel in zip(waves.contiguous().numpy(), mels, strict=True):
         for first in range(0, count, len(block)):
             frames = block[: count - first]

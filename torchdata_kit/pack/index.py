@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import Field, Header
+from torchdata_kit.tables.columns import value_numbers
 from torchdata_kit.tensors import Ints
 
 SHARD, CRC32, OFFSET, SHAPE = range(4)
@@ -84,9 +85,19 @@ class PackIndex:
         return np.stack(columns, 1, dtype=np.uint32 if is_narrow else np.int64, casting="unsafe")
 
     def clip_numbers(self, name: str) -> Ints:
-        """A number for each row, which is equal for rows whose array is stored once for all."""
+        """A number for each row, which is equal for the rows of one clip.
+
+        Those share the place of their array. But a row has one shard for all its arrays, so where
+        other arrays differ, a clip may be stored again. Then its id, shape and checksum tell.
+        """
         shards, offsets = self.table[_SHARD], self.table[f"{name}.offset"]
-        return np.asarray(np.asarray(shards, np.int64) << 32 | np.asarray(offsets))
+        places = np.asarray(shards, np.int64) << 32 | np.asarray(offsets)
+        if len(self.header.fields) == 1:
+            return np.asarray(places)
+        ids = value_numbers(self.table["id"]) << 32 | np.asarray(self.table[f"{name}.crc32"])
+        _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
+        is_alike = (self.shapes(name) == self.shapes(name)[firsts[numbers]]).all(1)
+        return np.where(is_alike, places[firsts[numbers]], places)
 
     def validate(self) -> None:
         """Raise a ``ValueError`` unless the columns are right and each array is inside its file."""

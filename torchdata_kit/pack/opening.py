@@ -76,6 +76,8 @@ def _read_index(folder: Location, header: Header) -> PackIndex:
         # Arrow's threads would each keep memory of their own.
         index = PackIndex(header, pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False))
         index.validate()
+    except MemoryError as error:  # Arrow's is an ArrowException too.
+        raise MemoryError(f"Memory ran out while opening {where}: {error}") from None
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DataError(f"{where} is not the index of this pack: {error}.") from None
     return index

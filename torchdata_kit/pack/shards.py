@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from torchdata_kit.storage.reading import MAX_ITEM_BYTES
 from torchdata_kit.tensors import narrowest_integer, to_numpy
 
 Arrays = dict[str, NDArray[Any]]
+_Entry = tuple[NDArray[Any], float, float]
 
 ITEM_OVERHEAD_BYTES = 512
 """What an item costs in memory while it waits for its shard, however small its arrays are."""
@@ -61,11 +63,15 @@ class ShardWriter:
         self._folder = folder
         self._shard_bytes = shard_bytes or SHARD_BYTES
         self._stored = Stored()
-        self._waiting: dict[str, list[tuple[NDArray[Any], float, float]]] = {}
+        self._waiting: dict[str, list[_Entry]] = {}
         self._waiting_bytes = 0
+        self._latest: dict[tuple[object, str], _Entry] = {}
 
     def add(self, arrays: Mapping[str, Any], where: object) -> None:
-        """Take a copy of one item's arrays, or refuse them all. ``where`` names the item."""
+        """Take a copy of one item's arrays, or refuse them all. ``where`` names the item.
+
+        An array that an item of the same name brought to this shard already is stored only once.
+        """
         checked = checked_arrays(arrays, where)
         for name, array in checked.items():
             if not array.size and isinstance(arrays[name], (list, tuple)):  # `[]` has no dtype.
@@ -76,6 +82,10 @@ class ShardWriter:
         narrowed = {name: _narrowed(array, name, where) for name, array in checked.items()}
         self._stored.fields = joined
         for name, entry in narrowed.items():
+            earlier = self._latest.get((where, name))
+            if earlier and _have_same_bits(earlier[0], entry[0]):
+                entry = earlier
+            self._latest[where, name] = entry
             self._waiting.setdefault(name, []).append(entry)
             self._waiting_bytes += entry[0].nbytes + ITEM_OVERHEAD_BYTES
         if self._waiting_bytes >= self._shard_bytes:
@@ -96,20 +106,21 @@ class ShardWriter:
                 dtype, wide = narrowest_integer(int(min(lows)), int(max(highs))), "int64"
             else:
                 dtype, wide = np.result_type(*{array.dtype for array in arrays}), "float64"
-            flat = [array.ravel("K") for array in arrays]
+            distinct = {id(array): array.ravel("K") for array in arrays}
+            flat = list(distinct.values())
             values = np.concatenate(flat, dtype=dtype.newbyteorder("<"), casting="unsafe")
             shard[name] = self._write(values)
 
-            stops = np.cumsum([array.size for array in arrays])
-            offsets = np.concatenate([[0], stops[:-1]])
-            pieces = (values[a:b].data for a, b in zip(offsets, stops, strict=True))
+            starts = dict(zip(distinct, accumulate(map(len, flat), initial=0), strict=False))
+            offsets = np.array([starts[id(array)] for array in arrays], np.int64)
+            pieces = (values[at : at + a.size].data for at, a in zip(offsets, arrays, strict=True))
             crcs = np.fromiter(map(zlib.crc32, pieces), np.uint32)
             shapes = np.array([array.shape for array in arrays], np.int64)
             extremes = np.array(lows, wide), np.array(highs, wide)
             written[name] = WrittenArrays(offsets, crcs, *extremes, shapes)
         self._stored.tables.append(storage_table(len(self._stored.shards), written))
         self._stored.shards.append(shard)
-        self._waiting, self._waiting_bytes = {}, 0
+        self._waiting, self._waiting_bytes, self._latest = {}, 0, {}
 
     def _write(self, values: NDArray[Any]) -> ShardFile:
         pieces = (_npy_header(values), values.view(np.uint8).data)
@@ -176,6 +187,10 @@ def _field(dtype: np.dtype[Any], ndim: int) -> Field:
     return Field.of(dtype.name, ndim)
 
 
+def _have_same_bits(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    return (one.shape, one.dtype, one.tobytes()) == (other.shape, other.dtype, other.tobytes())
+
+
 def _npy_header(values: NDArray[Any]) -> bytes:
     """Written here, since NumPy promises neither its header's size nor its bytes."""
     text = f"{{'descr': '{values.dtype.str}', 'fortran_order': False, 'shape': ({len(values)},), }}"
@@ -183,7 +198,7 @@ def _npy_header(values: NDArray[Any]) -> bytes:
     return b"\x93NUMPY\1\0" + room.to_bytes(2, "little") + f"{text:{room - 1}}\n".encode()
 
 
-def _narrowed(array: NDArray[Any], name: str, where: object) -> tuple[NDArray[Any], float, float]:
+def _narrowed(array: NDArray[Any], name: str, where: object) -> _Entry:
     """A copy in its stored order, with its least and greatest value."""
     low, high = (array.min().item(), array.max().item()) if array.size else (0, 0)
     if array.dtype.kind == "f":

@@ -31,20 +31,27 @@ _MAX_MAPS = 4096
 class ShardStore:
     """Reads the arrays of one pack, and owns the maps of its files.
 
+    With ``verify``, every array is compared with its CRC-32, as one that is fetched always is.
     To keep shards somewhere else, a subclass overrides ``_open``.
     """
 
-    def __init__(self, folder: Location, header: Header, cache: Cache | None) -> None:
-        self._folder, self._header = folder, header
+    def __init__(
+        self, folder: Location, header: Header, cache: Cache | None, verify: bool = False
+    ) -> None:
+        self._folder, self._header, self._verifies = folder, header, verify
         self._cache = None if folder.is_local else checked_cache(cache)
         self._maps: dict[str, dict[int, Buffer]] = {name: {} for name in header.fields}
 
     def read(self, places: Places) -> dict[str, Ragged]:
         """The arrays at these places. A damaged pack is a ``DataError``."""
         try:
-            return {name: self._mapped(name, rows) for name, rows in places.items()}
+            arrays = {name: self._mapped(name, rows) for name, rows in places.items()}
         except KeyError:
-            return self._open_and_read(places)
+            arrays = self._open_and_read(places)
+        for name in arrays if self._verifies else ():
+            for place, view in zip(places[name].tolist(), arrays[name].views(), strict=True):
+                self._verify(name, place, view.ravel(arrays[name].order).data)
+        return arrays
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_maps": {name: {} for name in self._maps}}
@@ -113,11 +120,15 @@ class ShardStore:
         except FileNotFoundError:
             raise _gone(self._folder) from None
         buffers = []
-        for (_, row), file, piece in zip(wanted, files, pieces, strict=True):
-            if zlib.crc32(piece) != row[CRC32]:
-                raise DataError(f"{self._folder / file.name} fails its checksum. Copy it again.")
+        for (name, row), file, piece in zip(wanted, files, pieces, strict=True):
+            self._verify(name, row, piece)
             buffers.append(Buffer.of(np.frombuffer(piece, file.stored_dtype)))
         return buffers
+
+    def _verify(self, name: str, place: list[int], data: memoryview) -> None:
+        if zlib.crc32(data) != place[CRC32]:
+            file = self._folder / self._header.shards[place[SHARD]][name].name
+            raise DataError(f"{file} fails its checksum. Copy it again.")
 
 
 class MemoryStore(ShardStore):

@@ -1,0 +1,23 @@
+"""Warnings about a whole run, which one rank gives for all of them."""
+
+import os
+import sys
+import warnings
+
+import torch.distributed as dist
+from torch.utils.data import get_worker_info
+
+
+def warn_on_first_rank(message: str) -> None:
+    """Warn at the user's own line, unless this is a further rank or a DataLoader's worker."""
+    if dist.is_available() and dist.is_initialized():
+        rank = str(dist.get_rank())
+    else:  # Launchers set these before anyone has joined a process group.
+        names = ("RANK", "SLURM_PROCID", "LOCAL_RANK")
+        rank = next((os.environ[name] for name in names if name in os.environ), "0")
+    if rank != "0" or get_worker_info() is not None:
+        return
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torchdata_kit."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
