@@ -206,6 +206,41 @@ time.sleep(100)
     wait_until(lambda: all(map(has_ended, workers)))
 
 
+SPAWNING_SCRIPT = """
+import os
+from torchdata_kit import jobs
+
+jobs._START_METHOD, jobs._WARM_UP_SECONDS, jobs._core_count = "spawn", -1, lambda: 2
+
+def pid(_):
+    return os.getpid()
+
+def main():
+    for _ in range(2):
+        pids = list(jobs.run_tasks(pid, range(4), None))
+        print(len(pids), "threads" if set(pids) == {os.getpid()} else "processes")
+
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "workers", "warnings"),
+    [
+        ("main()", "threads", 1),
+        ('main()\nif __name__ == "__main__":\n    pass', "threads", 1),
+        ('if __name__ == "__main__":\n    main()', "processes", 0),
+    ],
+)
+def test_where_processes_are_spawned_a_script_needs_no_main_guard(
+    tmp_path, ending, workers, warnings
+):
+    (script := tmp_path / "script.py").write_text(SPAWNING_SCRIPT + ending)
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert run.stdout.splitlines() == [f"4 {workers}"] * 2
+    assert len(run.stderr.splitlines()) == warnings
+    assert run.stderr.count('under `if __name__ == "__main__":`') == warnings
+
+
 def test_a_dask_client_is_refused_with_the_line_to_use(dask_client):
     with pytest.raises(ConfigError, match=r"client\.get_executor\(pure=False\)"):
         check_executor(dask_client)

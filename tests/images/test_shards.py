@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import json
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +68,16 @@ def test_several_processes_write_the_same_bytes(data, out, expected, monkeypatch
     monkeypatch.setattr(jobs, "_WARM_UP_SECONDS", 0)
     pack_image_pairs(data, f"{out}/default", **OPTIONS)
     assert contents(out) == {"asked": expected, "default": expected}
+
+
+def test_a_script_without_a_main_guard_packs_where_processes_are_spawned(data, expected, tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "from torchdata_kit import jobs, pack_image_pairs\n"
+        "jobs._START_METHOD = 'spawn'\n"
+        f"pack_image_pairs({str(data)!r}, {str(tmp_path / 'out')!r}, num_process=2, **{OPTIONS})\n"
+    )
+    subprocess.run([sys.executable, script], check=True)
+    assert contents(tmp_path / "out") == expected
 
 
 def test_processes_are_not_used_for_storage_that_they_cannot_see(data, expected, tmp_path):

@@ -1,5 +1,6 @@
 """Run a long job's tasks on an Executor, in order, with a progress bar."""
 
+import logging
 import multiprocessing
 import os
 import sys
@@ -8,18 +9,22 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
-from functools import partial
+from functools import cache, partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
 from torchdata_kit.errors import ConfigError, DataError
+from torchdata_kit.jobs.main_guard import unguarded_script
 from torchdata_kit.storage.location import Location
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_logger = logging.getLogger("torchdata_kit")
+# Forking needs no `if __name__ == "__main__"` guard, and imports nothing again.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 # A job that ends sooner than this starts no processes.
 _WARM_UP_SECONDS = 0.3
 _RECOUNT_SECONDS = 1.0
@@ -78,13 +83,15 @@ def local_workers(count: int, touches: Collection[Location]) -> Executor:
     is_private = any(location.is_private for location in touches)
     if count == 1 or is_private or multiprocessing.current_process().daemon:
         return ThreadPoolExecutor(count)
+    if _START_METHOD == "spawn" and (script := unguarded_script()):
+        _warn_of_missing_guard(script)
+        return ThreadPoolExecutor(count)
     return local_processes(count)
 
 
 def local_processes(count: int) -> ProcessPoolExecutor:
     """Single-threaded workers that end when their parent does."""
-    # Forking needs no `if __name__ == "__main__"` guard, and imports nothing again.
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    context = multiprocessing.get_context(_START_METHOD)
     return ProcessPoolExecutor(count, context, initializer=_prepare_worker)
 
 
@@ -112,6 +119,15 @@ def _run_on(executor: Executor, task: Callable[[T], R], inputs: Iterator[T]) -> 
         raise
     finally:
         wait([future for future in pending if not future.cancel()])
+
+
+@cache  # Once is enough.
+def _warn_of_missing_guard(script: str) -> None:
+    _logger.warning(
+        "This job runs on threads, which is slower, because each new process would run %s again. "
+        'To use processes, put its work under `if __name__ == "__main__":`.',
+        script,
+    )
 
 
 def _drain(items: list[T]) -> Iterator[T]:
