@@ -24,6 +24,7 @@ from torchdata_kit.storage.reading import (
     read_up_to,
     size,
 )
+from torchdata_kit.storage.versions import version
 
 DATA = random.Random(0).randbytes(1000)
 ODD_NAMES = ["a b", " a", "é 音", "a[1]", "a*", "a?", "a?b=c", "a#b", "a%20b", "a+b", "a&b", "a::b"]
@@ -227,6 +228,15 @@ def test_what_is_not_a_file_is_not_found(name, root, file):
             continue  # The answer to a HEAD has no body to give the cause.
         with pytest.raises(FileNotFoundError, match=name):
             action(location)
+    assert not is_file(location)
+
+
+def test_a_version_changes_with_the_file_and_only_with_it(file):
+    before = version(file)
+    read(file)
+    assert version(file) == before
+    write(file, DATA[::-1])
+    assert version(file) != before
 
 
 def test_removing_is_idempotent(root, file):

@@ -179,7 +179,10 @@ def test_a_part_that_the_server_stops_taking_is_sent_again(
     assert read(file) == data
 
 
-def test_a_larger_upload_is_given_more_time(file, monkeypatch):
+@pytest.mark.parametrize("client_is_replaced", [False, True])
+def test_a_larger_upload_is_given_more_time(client_is_replaced, file, monkeypatch):
+    if client_is_replaced:
+        file.open_filesystem()[0].connect(refresh=True)
     limits = []
 
     def noting_the_limit(upload, seconds):
@@ -236,7 +239,10 @@ def test_an_upload_whose_sender_dies_leaves_no_empty_file(name, file, proxy, mon
     assert read(file) == DATA
 
 
-def test_an_upload_has_an_md5_and_no_second_checksum(file, upload, monkeypatch):
+@pytest.mark.parametrize("client_is_replaced", [False, True])
+def test_an_upload_has_an_md5_and_no_second_checksum(client_is_replaced, file, upload, monkeypatch):
+    if client_is_replaced:  # As s3fs 2026.2 to 2026.4 do at the first request.
+        file.open_filesystem()[0].connect(refresh=True)
     relay, checksums = _Handler.relay, []
 
     def noting_the_checksums(handler):

@@ -2,6 +2,8 @@
 
 import contextlib
 import http.client
+import math
+import re
 import socket
 import socketserver
 import threading
@@ -9,6 +11,8 @@ import time
 from http.server import BaseHTTPRequestHandler
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
+
+from tests.support import servers
 
 _CODES = {403: "InvalidAccessKeyId", 409: "ConditionalRequestConflict", 503: "SlowDown"}
 _OWN_HEADERS = ("connection", "content-length", "expect", "keep-alive", "transfer-encoding")
@@ -19,6 +23,7 @@ class Request(NamedTuple):
     path: str  # /bucket/key, decoded
     range: str | None  # such as "bytes=0-99"
     query: str
+    key_id: str = ""  # the access key that signed it
 
 
 class Proxy:
@@ -49,16 +54,28 @@ class Proxy:
     def endpoint(self):
         return f"http://127.0.0.1:{self._port}"
 
-    def fail(self, fault, times=1, when=lambda request: True, message="Injected."):
+    def fail(self, fault, times=1, when=lambda request: True, message="Injected.", code=None):
         """Spoil the next ``times`` requests (``math.inf`` for all) that ``when`` accepts.
 
         ``fault`` is a status such as 500, 503 or 403, which the server never sees; "abandon" (the
         server gets an upload's headers, and then the sender is gone); or, once the server has
         done its work, "cut" (half of the body), "flip" (one bit of the body changed) or "drop"
-        (no answer at all).
+        (no answer at all). ``code`` is S3's name for the error, where the usual one will not do.
         """
+        code = code or _CODES.get(fault, "InternalError")
+        error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
         with self._lock:
-            self._faults.append({"fault": fault, "times": times, "when": when, "message": message})
+            self._faults.append({"fault": fault, "times": times, "when": when, "error": error})
+
+    def allow_only_get_object(self):
+        """Answer as Amazon does to a login that has ``s3:GetObject`` and no other right."""
+
+        def is_denied(request):
+            if request.method not in ("GET", "HEAD") or request.query:
+                return True
+            return request.path.count("/") < 2 or not self._has_object(request.path)
+
+        self.fail(403, math.inf, is_denied, "Access Denied", code="AccessDenied")
 
     def heal(self):
         """Forget the faults that have not happened yet."""
@@ -83,13 +100,16 @@ class Proxy:
         self._port = self._server.server_address[1]
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
+    def _has_object(self, path):
+        return servers.filesystem(f"http://{self._upstream}").isfile(path.lstrip("/"))
+
     def _arrive(self, request):
         with self._lock:
             self.requests.append(request)
             for rule in self._faults:
                 if rule["times"] > 0 and rule["when"](request):
                     rule["times"] -= 1
-                    return rule["fault"], rule["message"]
+                    return rule["fault"], rule["error"]
         return None, None
 
 
@@ -121,12 +141,11 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < length:  # The client was killed.
             raise ConnectionResetError
         path, _, query = self.path.partition("?")
-        request = Request(self.command, unquote(path), self.headers.get("Range"), query)
-        fault, message = self.server.proxy._arrive(request)
+        key_id = "".join(re.findall("Credential=([^/]*)", self.headers.get("Authorization", "")))
+        request = Request(self.command, unquote(path), self.headers.get("Range"), query, key_id)
+        fault, error = self.server.proxy._arrive(request)
         time.sleep(self.server.proxy.latency)
         if isinstance(fault, int):
-            code = _CODES.get(fault, "InternalError")
-            error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
             self.answer(fault, [], len(error), error)
             return
 

@@ -1,4 +1,4 @@
-"""S3 servers and a Dask cluster on loopback, for the tests and the benchmarks."""
+"""S3 servers, a web server and a Dask cluster on loopback, for the tests and the benchmarks."""
 
 import contextlib
 import os
@@ -6,8 +6,10 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import uuid
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 DUMMY_LOGIN = {
@@ -70,9 +72,9 @@ def seaweedfs_starter(binary):
 
     def stores_a_file():
         _connect(ports["s3.port"])
-        filesystem = _filesystem(endpoint)
-        filesystem.makedirs("ready", exist_ok=True)
-        filesystem.pipe_file("ready/file", bytes(1 << 16))
+        client = filesystem(endpoint)
+        client.makedirs("ready", exist_ok=True)
+        client.pipe_file("ready/file", bytes(1 << 16))
 
     @contextlib.contextmanager
     def start():
@@ -90,6 +92,35 @@ def seaweedfs_starter(binary):
 
     with tempfile.TemporaryDirectory() as folder:
         yield start
+
+
+@contextlib.contextmanager
+def web(answer):
+    """Run a web server on a thread, and give its URL.
+
+    ``answer(request)`` returns a status, a dict of headers and a body. A header that is ``None``
+    is left out.
+    """
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            status, headers, body = answer(self)
+            self.send_response_only(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                if value is not None:
+                    self.send_header(name, value)
+            self.end_headers()
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_GET = do_HEAD = do_PUT = respond
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 @contextlib.contextmanager
@@ -118,15 +149,16 @@ def use_endpoint(endpoint):
 def new_bucket():
     """Create a bucket on the server in use, and give its URL."""
     name = f"bucket-{uuid.uuid4().hex[:12]}"
-    filesystem = _filesystem(os.environ["AWS_ENDPOINT_URL"])
-    filesystem.mkdir(name)
+    client = filesystem(os.environ["AWS_ENDPOINT_URL"])
+    client.mkdir(name)
     # SeaweedFS makes a bucket's volumes at its first write, and none in its first 15 seconds.
-    filesystem.pipe_file(f"{name}/first", bytes(1 << 16))
-    filesystem.rm_file(f"{name}/first")
+    client.pipe_file(f"{name}/first", bytes(1 << 16))
+    client.rm_file(f"{name}/first")
     return f"s3://{name}"
 
 
-def _filesystem(endpoint):
+def filesystem(endpoint):
+    """An s3fs client with the dummy login."""
     import s3fs
 
     key, secret = DUMMY_LOGIN["AWS_ACCESS_KEY_ID"], DUMMY_LOGIN["AWS_SECRET_ACCESS_KEY"]

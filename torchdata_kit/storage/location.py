@@ -7,11 +7,13 @@ import posixpath
 import re
 import sys
 import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchdata_kit.errors import ConfigError
+from torchdata_kit.storage import logins
 
 PathLike = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any] | None
@@ -27,9 +29,11 @@ _LOGIN = re.compile(r"(?<=://)([^/]+|[^/@:]*:(?![0-9]*/|:)[^@\s]*)@")
 _QUERY = re.compile(r"(?s)(https?://[^?]*)\?(.+)")
 
 _filesystems: dict[tuple[object, ...], Any] = {}
+# Also those that were disconnected and are not yet collected. A set would merge equal ones.
+_filesystems_by_id: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _inherited: list[Any] = []
 process_lock = threading.RLock()
-"""Held while a filesystem connects. A fork waits for it, so no child inherits half an import."""
+"""A fork waits for this, so that no child inherits half of an import or of a transaction."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -91,18 +95,25 @@ class Location:
     def is_s3(self) -> bool:
         return self.url.startswith(("s3://", "s3a://"))
 
+    @property
+    def is_web(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
+
+    @property
+    def is_hub(self) -> bool:
+        return self.url.startswith("hf://")
+
     def open_filesystem(self) -> tuple[Any, str]:
         """This process's fsspec filesystem for a remote location, and the path inside it."""
         wrappers, host, path, container = self._parts()
         # A notebook user who corrects a key in os.environ expects the next call to use it.
-        login = [(name, os.environ.get(name)) for name in os.environ if name.startswith("AWS_")]
-        key = (wrappers, host, container, repr(self.options), *login)
-        if key not in _filesystems:
+        key = (wrappers, host, container, logins.settings(self.options))
+        if (filesystem := _filesystems.get(key)) is None:
             with process_lock:
-                if key not in _filesystems:
+                if (filesystem := _filesystems.get(key)) is None:
                     # Without the path, in which fsspec would take "::" for a chain.
-                    _filesystems[key] = self._connect(wrappers + host + container)
-        filesystem = _filesystems[key]
+                    filesystem = self._connect(wrappers + host + container)
+                    _filesystems[key] = _filesystems_by_id[id(filesystem)] = filesystem
         root = filesystem.root_marker  # memory:// leaves it out of a path that has "::".
         return filesystem, root + filesystem._strip_protocol(host + path).removeprefix(root)
 
@@ -135,7 +146,7 @@ class Location:
         if self.is_s3:
             from torchdata_kit.storage import s3_client
 
-            s3_client.connect(filesystem, MAX_REQUESTS)
+            s3_client.connect(filesystem, MAX_REQUESTS, logins.settings(self.options))
         return filesystem
 
     def _parts(self) -> tuple[str, ...]:
@@ -146,6 +157,13 @@ class Location:
     def _with_path(self, path: str) -> "Location":
         wrappers, host, _, container = self._parts()
         return Location(f"{wrappers}{host}{path}{container}", self.options, False)
+
+
+def disconnect(filesystem: Any) -> None:
+    """Have the next request open a new filesystem in place of this one, if none has yet."""
+    with process_lock:
+        for key in [key for key, each in _filesystems.items() if each is filesystem]:
+            del _filesystems[key]
 
 
 def is_plain_name(name: str) -> bool:
@@ -176,7 +194,7 @@ def _before_fork() -> None:
     # parent's event loop, and hang the parent. So a child keeps them all, even the user's own.
     process_lock.acquire()
     s3fs = getattr(sys.modules.get("s3fs"), "S3FileSystem", None)
-    _inherited.append([*_filesystems.values(), *getattr(s3fs, "_cache", {}).values()])
+    _inherited.append([*_filesystems_by_id.values(), *getattr(s3fs, "_cache", {}).values()])
 
 
 def _after_fork_in_parent() -> None:

@@ -8,11 +8,13 @@ import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any
 
 from torchdata_kit.storage import s3
+from torchdata_kit.storage.failures import NO_ROOM
 from torchdata_kit.storage.location import Location, process_lock
-from torchdata_kit.storage.requests import NO_ROOM, request
+from torchdata_kit.storage.requests import request
 
 _DRAFT = re.compile(r"(?s)\.(.+)\.[0-9a-f]{16}\.draft")
 _SPOOL_BYTES = 16 << 20
@@ -40,7 +42,7 @@ def publish(location: Location) -> Iterator[IO[bytes]]:
             spool.seek(0)
             _put(location, spool.read())
         else:
-            request(location, lambda filesystem, path: _upload(spool, length, filesystem, path))
+            request(location, partial(_upload, spool, length, location.is_hub))
 
 
 def write(location: Location, *pieces: bytes | memoryview) -> None:
@@ -149,17 +151,20 @@ def _put(location: Location, data: bytes, **options: str) -> None:
     request(location, lambda filesystem, path: filesystem.pipe_file(path, data, **options))
 
 
-def _upload(spool: IO[bytes], length: int, filesystem: Any, path: str) -> None:
+def _upload(spool: IO[bytes], length: int, is_hub: bool, filesystem: Any, path: str) -> None:
     part_bytes = max(_SPOOL_BYTES, length // 9000)  # S3 takes up to 10,000 parts.
-    # Closing an ordinary fsspec file publishes it, even when an error cut it short.
-    file = filesystem.open(path, "wb", block_size=part_bytes, autocommit=False)
+    # Without autocommit, a file appears only when it is committed. The Hub refuses that, but has
+    # no need of it: it sends nothing until the file is closed.
+    file = filesystem.open(path, "wb", block_size=part_bytes, autocommit=is_hub)
     try:
         spool.seek(0)
         shutil.copyfileobj(spool, file, _SPOOL_BYTES)
         file.close()
-        file.commit()
+        if not is_hub:
+            file.commit()
     except BaseException:
         with contextlib.suppress(Exception):
             file.discard()
-            file.closed = True  # Or its finaliser would upload the rest.
+        with contextlib.suppress(AttributeError):
+            file.closed = True  # Or its finaliser would publish what it has.
         raise

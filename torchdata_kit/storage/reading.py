@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.storage import s3
+from torchdata_kit.storage.failures import AccessDeniedError, MissingBucketError, server_answer
 from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.requests import MissingBucketError, concurrently, request, server_answer
+from torchdata_kit.storage.requests import concurrently, request
 
 R = TypeVar("R")
 
@@ -36,10 +37,11 @@ def read(location: Location, limit: int | None = MAX_ITEM_BYTES) -> bytes:
             return data
         finally:
             os.close(descriptor)
-    if limit is not None:  # Asking for the size first would double the requests for small files.
-        first = min(limit + 1, CHUNK_BYTES)
-        if len(data := read_up_to(location, 0, first)) < first:
-            return data
+    if limit is not None:
+        if _can_read_past_end(location, 0):  # Then a small file takes one request, not two.
+            first = min(limit + 1, CHUNK_BYTES)
+            if len(data := _read_range(location, 0, first)) < first:
+                return data
         _check_limit(location, size(location), limit)
     # From the start again: two requests could see two versions of the file.
     return request(location, lambda filesystem, path: fetch_range(filesystem, path, 0, None))
@@ -70,14 +72,9 @@ def read_each(
 
 def read_up_to(location: Location, start: int, stop: int) -> bytes:
     """Bytes ``start:stop``, or fewer if the file ends before ``stop``."""
-    if stop <= start:  # To fsspec, the range 0:0 is the whole file.
-        return b""
-    if location.is_local:
-        descriptor, length = _open_local(location)
-        with open(descriptor, "rb") as file:
-            file.seek(start)
-            return file.read(max(min(stop, length) - start, 0))
-    return request(location, lambda filesystem, path: fetch_range(filesystem, path, start, stop))
+    if start < stop and not _can_read_past_end(location, start):
+        stop = min(stop, size(location))
+    return _read_range(location, start, stop)
 
 
 def read_ranges(ranges: Sequence[tuple[Location, int, int]]) -> list[memoryview]:
@@ -95,7 +92,7 @@ def read_ranges(ranges: Sequence[tuple[Location, int, int]]) -> list[memoryview]
 
     def fetch(wanted: tuple[Location, int, int]) -> memoryview:
         location, start, stop = wanted
-        data = read_up_to(location, start, stop)
+        data = _read_range(location, start, stop)
         check_range(data, location, start, stop)
         return memoryview(data)
 
@@ -116,8 +113,7 @@ def read_chunks(location: Location) -> Iterator[bytes]:
     while chunk := read_up_to(location, start, start + CHUNK_BYTES):
         yield chunk
         start += len(chunk)
-        # A web server that ignores ranges would send a file of exactly one chunk for ever.
-        if len(chunk) < CHUNK_BYTES or start == CHUNK_BYTES == size(location):
+        if len(chunk) < CHUNK_BYTES:
             return
 
 
@@ -130,16 +126,28 @@ def size(location: Location) -> int:
     info = request(location, lambda filesystem, path: filesystem.info(path))
     if info["type"] == "directory":
         raise FileNotFoundError(f"{location} is a folder, not a file.")
+    if info["size"] is None:  # A web server need not say.
+        return len(read(location, limit=None))
     return int(info["size"])
 
 
 def is_file(location: Location) -> bool:
-    """Whether a file is there. Unlike in fsspec, an outage or a wrong bucket is not a "no"."""
+    """Whether a file is there. Unlike in fsspec, an outage or a wrong bucket is not a "no".
+
+    A login that may only read is refused a missing file, so for it a refusal is a "no".
+    """
     try:
-        size(location)
+        if location.is_s3:
+            s3.require_file(location)
+        else:
+            size(location)
     except MissingBucketError:
         raise
     except FileNotFoundError:
+        return False
+    except AccessDeniedError:
+        if _is_listed(location):
+            raise
         return False
     return True
 
@@ -175,7 +183,7 @@ def fetch_range(filesystem: Any, path: str, start: int, stop: int | None) -> byt
         # Always with a range, without which s3fs asks for the size first.
         data = bytes(filesystem.cat_file(path, start=start, end=stop))
     except Exception as error:
-        if server_answer(error)[0] == 416:  # The file ends before `start`.
+        if server_answer(error).status == 416:  # The file ends before `start`.
             return b""
         raise
     # A plain web server may ignore the range, and send everything.
@@ -186,6 +194,33 @@ def check_range(data: bytes, location: Location, start: int, stop: int) -> None:
     """Refuse a range that came back short, as one past the end of a file silently does."""
     if len(data) != stop - start:
         raise DataError(f"{location} is cut short: it ends before byte {stop}. Copy it again.")
+
+
+def _can_read_past_end(location: Location, start: int) -> bool:
+    """Whether a range that passes the file's end is sure to give just the bytes that are there.
+
+    gcsfs splits a range, and fails on the parts beyond the end. A web server may ignore a range,
+    and its whole file could then be taken for the bytes from ``start`` on.
+    """
+    return location.is_local or location.is_s3 or (location.is_web and start == 0)
+
+
+def _read_range(location: Location, start: int, stop: int) -> bytes:
+    if stop <= start:  # To fsspec, the range 0:0 is the whole file.
+        return b""
+    if location.is_local:
+        descriptor, length = _open_local(location)
+        with open(descriptor, "rb") as file:
+            file.seek(start)
+            return file.read(max(min(stop, length) - start, 0))
+    return request(location, lambda filesystem, path: fetch_range(filesystem, path, start, stop))
+
+
+def _is_listed(file: Location) -> bool:
+    try:
+        return listing(file.parent).get(file.name) is not None
+    except PermissionError:
+        return False
 
 
 def _list_remote(filesystem: Any, path: str) -> dict[str, int | None]:

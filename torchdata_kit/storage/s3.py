@@ -4,6 +4,7 @@ import contextlib
 import secrets
 from typing import Any
 
+from torchdata_kit.storage.failures import server_answer
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.requests import request
 
@@ -29,6 +30,21 @@ def listing(folder: Location) -> dict[str, int | None]:
             entries.pop("", None)  # The marker that a web console makes for a new folder.
             return entries
         position["ContinuationToken"] = page["NextContinuationToken"]
+
+
+def require_file(location: Location) -> None:
+    """Raise the error that reading would. The answer to a HEAD has no body to give its cause."""
+
+    def get_first_byte(filesystem: Any, path: str) -> None:
+        if not filesystem.split_path(path)[1]:  # A bucket is no file.
+            raise FileNotFoundError(path)
+        try:
+            filesystem.cat_file(path, start=0, end=1)
+        except OSError as error:
+            if server_answer(error).status != 416:  # An empty file has no first byte.
+                raise
+
+    request(location, get_first_byte)
 
 
 def create(location: Location, data: bytes) -> None:

@@ -3,17 +3,20 @@
 import asyncio
 import base64
 import hashlib
+import weakref
 from collections.abc import Awaitable, Callable
 from functools import wraps
 from typing import Any
 
 from botocore.config import Config
 
+from torchdata_kit.storage import logins
+
 # Low enough for dozens of uploads that share a slow line.
 _SLOWEST_BYTES_PER_SECOND = 32 << 10
 
 
-def connect(filesystem: Any, connections: int) -> None:
+def connect(filesystem: Any, connections: int, login: str) -> None:
     """Apply our settings, where the user's ``config_kwargs`` have none, and make the client."""
     # botocore and s3fs would each retry within `request`'s retries, multiplying the wait.
     filesystem.retries = 1
@@ -21,7 +24,22 @@ def connect(filesystem: Any, connections: int) -> None:
     if "request_checksum_calculation" in Config.OPTION_DEFAULTS:  # From botocore 1.36 on.
         ours["request_checksum_calculation"] = "when_required"  # The MD5 replaces its CRC32.
     filesystem.config_kwargs = {**ours, **filesystem.config_kwargs}
-    client = filesystem.connect()
+    get_client = filesystem.get_s3
+    prepared: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    # s3fs replaces its client when it thinks it closed, and may have one for each region.
+    async def get_prepared_client(bucket: str | None = None) -> Any:
+        if (client := await get_client(bucket)) not in prepared:
+            _prepare(client, login)
+            prepared.add(client)
+        return client
+
+    filesystem.get_s3 = get_prepared_client
+    filesystem.connect()
+
+
+def _prepare(client: Any, login: str) -> None:
+    client.meta.events.register("before-send.s3", lambda **_: logins.note_that_it_works(login))
     for upload in ("PutObject", "UploadPart"):
         client.meta.events.register(f"provide-client-params.s3.{upload}", _add_md5)
     # The read time-out starts only once a body is sent, so an upload could wait for ever.
