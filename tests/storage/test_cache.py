@@ -1,6 +1,6 @@
 import errno
+import fcntl
 import gc
-import hashlib
 import math
 import multiprocessing
 import os
@@ -9,7 +9,6 @@ import random
 import shutil
 import threading
 import time
-import zlib
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,45 +17,23 @@ import psutil
 import pytest
 
 from tests.storage.faults import file_size_limit, wait_until
+from tests.storage.shards import SIZE, Shard, bytes_in, fork
 from torchdata_kit import Cache, ConfigError, DataError
-from torchdata_kit.storage.cache import copies as cache_module
-from torchdata_kit.storage.cache import downloading
+from torchdata_kit.storage.cache import client, downloading
 from torchdata_kit.storage.cache.copies import cached_file
-from torchdata_kit.storage.location import Location
+from torchdata_kit.storage.cache.folder import CacheFolder
 from torchdata_kit.storage.publishing import write
 
-SIZE = 1000
-fork = multiprocessing.get_context("fork")
 
+@pytest.fixture(params=["flock", "no flock"])
+def any_file_system(request, monkeypatch):
+    """Lustre, for one, can be mounted without flock."""
 
-class Shard:
-    def __init__(self, folder, number, group="a", size=SIZE):
-        self.data = random.Random(number).randbytes(size)
-        self.location = Location.of(folder) / f"{group}-{number}.npy"
-        self.group = group
-        write(self.location, self.data)
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
 
-    def ask(self, cache):
-        key, crc32 = hashlib.sha256(self.data).hexdigest(), zlib.crc32(self.data)
-        size = len(self.data)
-        copy = cached_file(cache, self.location, size=size, crc32=crc32, key=key, group=self.group)
-        return copy and Path(copy.url)
-
-    def is_served(self, cache):
-        copy = self.ask(cache)
-        return copy is not None and copy.read_bytes() == self.data
-
-
-@pytest.fixture
-def shards(tmp_path):
-    def make(count, group="a", folder=f"memory://{tmp_path}", size=SIZE):
-        return [Shard(folder, f"{group}{number}", group, size) for number in range(count)]
-
-    return make
-
-
-def bytes_in(folder):
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    if request.param == "no flock":
+        monkeypatch.setattr(fcntl, "flock", refuse)
 
 
 def ask_all(cache, shards):
@@ -174,7 +151,7 @@ def test_damage_that_leaves_no_trace_is_found_by_the_next_run(shards, tmp_path):
 def test_a_run_verifies_an_old_copy_once_not_in_every_worker(shards, tmp_path, monkeypatch):
     (shard,), verified = shards(1), []
     shard.ask(Cache(tmp_path))
-    monkeypatch.setattr(cache_module, "matches", lambda *file: not verified.append(file))
+    monkeypatch.setattr(client, "matches", lambda *file: not verified.append(file))
     cache = Cache(tmp_path)
     time.sleep(0.05)  # File times come from a coarse clock.
     for _ in range(3):
@@ -201,11 +178,11 @@ def test_a_pack_larger_than_the_cache_does_not_thrash_it(shards, s3_folder, prox
 
 
 def test_repeated_answers_need_no_lock_and_no_listing(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "_FULL_SECONDS", 1000)
+    monkeypatch.setattr(client, "_FULL_SECONDS", 1000)
     files, cache = shards(4), Cache(tmp_path, SIZE)
     files[0].ask(cache), files[1].ask(cache)
     with monkeypatch.context() as patch:
-        patch.delattr(cache_module.CacheFolder, "locked")
+        patch.delattr(CacheFolder, "locked")
         patch.delattr(os, "listdir")
         assert [shard.is_served(cache) for shard in files] == [True, False, False, False]
 
@@ -238,8 +215,9 @@ def test_nothing_is_evicted_for_a_file_that_would_still_not_fit(shards, tmp_path
     assert unused.exists()
 
 
+@pytest.mark.usefixtures("any_file_system")
 def test_a_group_is_safe_until_its_last_user_dies(shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(cache_module, "_FULL_SECONDS", 0)
+    monkeypatch.setattr(client, "_FULL_SECONDS", 0)
     theirs, (ours,) = shards(2, "a"), shards(1, "b")
     copies = [shard.ask(Cache(tmp_path)) for shard in theirs]
     cache, reading = Cache(tmp_path, 2 * SIZE), fork.Event()
@@ -256,6 +234,7 @@ def test_a_group_is_safe_until_its_last_user_dies(shards, tmp_path, monkeypatch)
     assert bytes_in(tmp_path) == 2 * SIZE
 
 
+@pytest.mark.usefixtures("any_file_system")
 def test_a_worker_that_ends_leaves_its_parents_group_safe(shards, tmp_path):
     (shard,), cache = shards(1), Cache(tmp_path, SIZE)
     shard.ask(cache)
@@ -266,6 +245,7 @@ def test_a_worker_that_ends_leaves_its_parents_group_safe(shards, tmp_path):
 
 
 @pytest.mark.parametrize("next_group", ["a", "b"])
+@pytest.mark.usefixtures("any_file_system")
 def test_a_killed_download_counts_and_is_then_replaced(next_group, shards, tmp_path, monkeypatch):
     monkeypatch.setattr(downloading, "CHUNK_BYTES", SIZE // 2)
     fetch = downloading.fetch_range
@@ -287,6 +267,7 @@ def test_a_killed_download_counts_and_is_then_replaced(next_group, shards, tmp_p
     assert bytes_in(tmp_path) == SIZE
 
 
+@pytest.mark.usefixtures("any_file_system")
 def test_racing_users_never_pass_the_limit(shards, tmp_path):
     packs = [shards(4, group, size=SIZE + 99 * i) for i, group in enumerate("abcde")]
     limit, done, seen = 5 * SIZE, threading.Event(), []
@@ -299,7 +280,7 @@ def test_racing_users_never_pass_the_limit(shards, tmp_path):
                 assert copy is None or copy.read_bytes() == shard.data
 
     def watch():
-        folder = cache_module.CacheFolder(tmp_path)
+        folder = CacheFolder(tmp_path)
         while not done.wait(0.005):
             with folder.locked():  # So that no eviction falls in the middle of the count.
                 try:
@@ -360,3 +341,17 @@ def test_files_and_groups_take_no_descriptors(shards, tmp_path):
     for group in range(100):
         assert all(shard.is_served(cache) for shard in shards(3, f"{group:02x}", size=16))
     assert psutil.Process().num_fds() <= before + 1
+
+
+def test_caches_pickled_by_the_release_load_and_work(shards, tmp_path):
+    class InTemporaryFolder(pickle.Unpickler):
+        def find_class(self, module, name):
+            if name == "PosixPath":
+                return lambda _, *parts: tmp_path.joinpath(*parts)
+            return super().find_class(module, name)
+
+    with (Path(__file__).parents[1] / "frozen" / "caches_0_1.pickle").open("rb") as file:
+        limited, automatic = InTemporaryFolder(file).load()
+    assert (limited.dir, limited.limit) == (tmp_path / "scratch" / "cache", 2 * SIZE)
+    assert [shard.is_served(limited) for shard in shards(3)] == [True, True, False]
+    assert all(shard.is_served(automatic) for shard in shards(3))

@@ -1,28 +1,19 @@
-"""The cache as one process sees it: ask for a file, and get a verified copy or "no room"."""
+"""``Cache``, and what the rest of the library may ask of one."""
 
 import contextlib
-import logging
 import os
 import re
-import shutil
 import sys
-import threading
-import time
+import weakref
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from torchdata_kit.errors import ConfigError, DataError, require_number
-from torchdata_kit.storage.cache.downloading import download, matches
-from torchdata_kit.storage.cache.folder import CacheFolder
+from torchdata_kit.storage.cache.client import CacheClient, CacheFile, Pieces, Settings
 from torchdata_kit.storage.location import Location, PathLike
 
-_logger = logging.getLogger("torchdata_kit")
-# How long "no room" stays the answer: in a full cache, and on a disk that refused a write.
-_FULL_SECONDS = 3
-_BROKEN_SECONDS = 60
-# A verified copy gets this modification time. Any write replaces it, and setting it moves the
-# file's ctime, so one stat tells whether the copy is untouched, and when it was last verified.
-_SEAL = 1_000_000_000
+_HEX = re.compile("[0-9a-f]+")
 
 
 class Cache:
@@ -42,33 +33,58 @@ class Cache:
             raise ConfigError(f"The cache's dir must be a folder, but {folder} is a file.")
         if limit is not None:
             limit = min(require_number("The cache's limit, in bytes,", limit), sys.maxsize)
-        self._dir = Path(folder.url)
-        self._limit = None if limit is None else int(limit)
-        self._is_automatic = limit is None
-        self._created = time.time()
-        self._users: dict[int, _User] = {}
+        exact_limit = None if limit is None else int(limit)
+        self._start(Settings(Path(folder.url), exact_limit, is_limit_automatic=limit is None))
 
     @property
     def dir(self) -> Path:
         """The folder, which is created when it is first needed."""
-        return self._dir
+        return self._settings.dir
 
     @property
     def limit(self) -> int:
         """The most bytes that the cache holds, unfinished downloads included."""
-        if self._limit is None:
-            disk = next(each for each in (self.dir, *self.dir.parents) if os.path.exists(each))
-            room = shutil.disk_usage(disk).free
-            with contextlib.suppress(OSError):
-                room += sum(CacheFolder(self.dir).held().values())
-            self._limit = room // 2
-        return self._limit
+        return self._settings.resolve_limit()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_users": {}}
+        """The keys are those that release 0.1 wrote and reads."""
+        return {
+            "_dir": self._settings.dir,
+            "_limit": self._settings.limit,
+            "_is_automatic": self._settings.is_limit_automatic,
+            "_created": self._settings.created,
+            "_users": {},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(
+            Settings(*(state[key] for key in ("_dir", "_limit", "_is_automatic", "_created")))
+        )
 
     def __repr__(self) -> str:
         return f"Cache(dir={str(self.dir)!r}, limit={self.limit})"
+
+    def _start(self, settings: Settings) -> None:
+        self._settings = settings
+        _clients[self] = _ClientByProcess(settings)
+
+
+class _ClientByProcess:
+    """A forked child makes its own, and keeps its parent's: dropping that could end its lease."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._clients: dict[int, CacheClient] = {}
+
+    def current(self) -> CacheClient:
+        if (process := os.getpid()) not in self._clients:
+            self._clients.setdefault(process, CacheClient(self._settings))
+        return self._clients[process]
+
+
+# Each Cache enters itself here. So the functions below reach its client, which lives as long as it
+# does, without adding to the members of a public class.
+_clients: weakref.WeakKeyDictionary[Cache, _ClientByProcess] = weakref.WeakKeyDictionary()
 
 
 def cached_file(
@@ -77,111 +93,41 @@ def cached_file(
     """A verified local copy of ``location``, or ``None`` if there is no room for one.
 
     ``key`` is a hash of the content, and ``group`` names the files that are used together; both
-    are hex. None of the group's files is evicted while this process holds on to ``cache``.
-    A copy from before ``cache`` was created is read through once, by whoever asks first.
+    are hex. None of the group's files is evicted while this process keeps ``cache``, except
+    for a held file. A copy from before ``cache`` was created is read through once.
     """
-    # A forked child keeps its parent's entry: dropping it could release the parent's lock.
-    user = cache._users.get(os.getpid()) or cache._users.setdefault(os.getpid(), _User(cache))
-    name = f"{key}.{size}"
-    try:
-        if user.has(group, name, size) or user.fetch(location, group, name, size, crc32):
-            return Location(user.folder.copy(name))
-    except OSError as error:
-        if error.errno is None:  # Not from this machine's disk, but from reading `location`.
-            raise
-        user.refuse(0, _BROKEN_SECONDS)
-        user.warn(error.strerror)
-    else:
-        if cache._is_automatic:  # A limit that the user chose is no surprise.
-            user.warn(f"half of the free space is {cache.limit:,} bytes")
-    return None
+    name = _file_name(key, size)
+    if not (_HEX.fullmatch(group) and _HEX.fullmatch(key) and size >= 0):
+        raise DataError(f"{location}: {name!r} in {group!r} is not a valid hash and size.")
+    return _clients[cache].current().fetch(location, CacheFile(group, name, size, crc32))
 
 
-class _User:
-    """What one process knows of a cache."""
+def hold_files(
+    cache: Cache, files: Iterable[tuple[str, int]]
+) -> contextlib.AbstractContextManager[None]:
+    """Hold the files with these ``(key, size)``, until the block ends or this process dies.
 
-    def __init__(self, cache: Cache) -> None:
-        self.folder = CacheFolder(cache.dir)
-        self._dir, self._limit, self._since = cache.dir, cache.limit, cache._created
-        self._known: set[tuple[str, str]] = set()
-        self._refused = (0, 0.0)  # Files of this size or more, until this time.
-        self._warning = threading.Lock()
+    Nothing is downloaded. While any process holds a file, nobody evicts it, and ``cached_file`` in
+    any process makes room for it by evicting files that nobody holds: first those of idle groups,
+    and then those of groups in use, each oldest first. Holds may overlap.
 
-    def has(self, group: str, name: str, size: int) -> bool:
-        """The usual case, which takes no lock."""
-        if (group, name) not in self._known:
-            return False
-        try:
-            self.folder.note_use(group, name)
-            return _is_sealed(self.folder.copy(name), size, since=0)
-        except FileNotFoundError:
-            return False
-
-    def fetch(self, location: Location, group: str, name: str, size: int, crc32: int) -> bool:
-        copy, part = self.folder.copy(name), self.folder.part(name)
-        if self._is_refused(name, size):
-            return False
-        if not re.fullmatch(r"[0-9a-f]+ [0-9a-f]+\.[0-9]+", f"{group} {name}"):
-            raise DataError(f"{location}: {name!r} in {group!r} is not a valid hash and size.")
-        with self.folder.locked(name):
-            if not self._admit(group, name, size):
-                return False
-            if os.path.exists(copy) and not self._is_sound(copy, size, crc32):
-                _logger.warning("The cached copy of %s is damaged. Fetching it again.", location)
-                os.remove(copy)  # Not overwritten, since others may have it mapped.
-                if not self._admit(group, name, size):
-                    return False
-            if not os.path.exists(copy):
-                try:
-                    download(location, part, size, crc32)
-                    _seal(part)
-                    os.replace(part, copy)
-                finally:
-                    with contextlib.suppress(OSError):
-                        os.remove(part)
-        self._known.add((group, name))
-        return True
-
-    def refuse(self, size: int, seconds: float) -> None:
-        self._refused = (size, time.monotonic() + seconds)
-
-    def warn(self, cause: str | None) -> None:
-        if self._warning.acquire(blocking=False):
-            message = "No room in the cache in %s (%s). Reading without it, which is slower."
-            _logger.warning(message, self._dir, cause)
-
-    def _admit(self, group: str, name: str, size: int) -> bool:
-        with self.folder.locked():
-            if self._is_refused(name, size):  # Another thread found that out just now.
-                return False
-            if self.folder.admit(group, name, size, self._limit):
-                return True
-            self.refuse(size, _FULL_SECONDS)
-            return False
-
-    def _is_refused(self, name: str, size: int) -> bool:
-        smallest, until = self._refused
-        if size <= self._limit and (size < smallest or time.monotonic() > until):
-            return False
-        paths = (self.folder.part(name), self.folder.copy(name))
-        return self._limit == 0 or not any(map(os.path.exists, paths))
-
-    def _is_sound(self, copy: str, size: int, crc32: int) -> bool:
-        # An older seal is not trusted: a power cut or a failing disk changes no file's time.
-        if _is_sealed(copy, size, self._since):
-            return True
-        if is_sound := matches(copy, size, crc32):
-            _seal(copy)
-        return is_sound
+    An evicted file takes disk space, beyond the limit, for as long as any process has it mapped.
+    """
+    return _clients[cache].current().hold([_file_name(key, size) for key, size in files])
 
 
-def _seal(path: str) -> None:
-    os.utime(path, (time.time(), _SEAL))
+def derived_file(cache: Cache, key: str, make: Callable[[], Pieces]) -> Location | None:
+    """A verified local file of the pieces that ``make`` returns, made once for all processes.
+
+    ``key`` is a digest of all that the bytes depend on, their format included. The file counts
+    toward the limit, and is never evicted while this process keeps ``cache``. The answer is
+    ``None`` if the cache is off, full or not writable, and ``make`` may have been called even so.
+    """
+    return _clients[cache].current().derive(key, make)
 
 
-def _is_sealed(path: str, size: int, since: float) -> bool:
-    status = os.stat(path)
-    return status.st_size == size and status.st_mtime == _SEAL and status.st_ctime >= since
+def _file_name(key: str, size: int) -> str:
+    return f"{key}.{size}"
 
 
 def _user_cache_folder() -> Path:

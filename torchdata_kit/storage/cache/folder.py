@@ -1,137 +1,191 @@
-"""The cache on disk: what it holds, who uses it, and what goes when room is needed.
+"""The cache on disk: which files it has, and which go when room is needed.
 
 ::
 
     shards-v1/
-      files/KEY.SIZE         a copy; while it downloads, KEY.SIZE.part
-      groups/GROUP/KEY.SIZE  empty: the group has this file, and last asked for it at this time
-      users/USER.lock        empty: locked for as long as the user lives
-      users/USER.GROUP       empty: the user reads this group
-      locks/                 empty files: one for the folder, and some for downloads
+      files/KEY.SIZE         a copy; while it is written, KEY.SIZE.part
+      groups/GROUP/KEY.SIZE  an empty mark: the group has this file, and last used it at this time
+      users/                 what each living process needs (leases.py)
+      ledger.sqlite          an index of files/ and groups/ (ledger.py)
+      locks/                 empty files: one for the folder, and some for writing files
 
-No total is stored that a kill could leave wrong. A name says how much room its file may take,
-from before its first byte is written, and the system frees the locks of a dead process.
+A name says how much room its file may take. It enters the ledger before the file's first byte is
+written, and leaves after the file is deleted, so a kill can only make the ledger count too much.
+That is put right by a recount, as is whatever others have added or deleted: people, programs that
+clean disks, and release 0.1, which shares this layout but keeps no ledger.
 """
 
 import contextlib
 import os
 import re
-import secrets
+import time
 import zlib
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock
+
+from torchdata_kit.storage.cache.leases import Claims, Lease, living_claims
+from torchdata_kit.storage.cache.ledger import DamagedLedgerError, Entry, Ledger, open_ledger
 
 # Only names of these forms are ever counted or deleted.
-_COPY = re.compile(r"([0-9a-f]+\.([0-9]+))(?:\.part)?")
-_USER = re.compile(r"([0-9a-f]{32})\.(lock|[0-9a-f]+)")
+_FILE = re.compile(r"([0-9a-f]+\.([0-9]+))(?:\.part)?")
 _GROUP = re.compile(r"[0-9a-f]+")
-# Deleting a lock file is racy, so downloads share a fixed set of them.
-_DOWNLOAD_LOCKS = 1024
+# Deleting a lock file is racy, so all files share a fixed set of them.
+_FILE_LOCKS = 1024
+_RECOUNT_SECONDS = 600
+# A use moves only a file's mark, and the ledger learns of it when the file is about to be evicted.
+# One admission spares at most this many files for that reason, so that its time has a bound.
+_SECOND_CHANCES = 64
 
 
 class CacheFolder:
-    """One user's handle on the folder. The groups it has joined are safe until it is dropped."""
+    """One user's handle on the folder. What its ``lease`` claims is safe until it is dropped."""
 
     def __init__(self, dir: Path) -> None:
         self._root = os.path.join(dir, "shards-v1")
-        self._user = secrets.token_hex(16)
-        self._lease: BaseFileLock | None = None
+        self.lease = Lease(self._path("users"))
 
-    def copy(self, name: str) -> str:
-        return f"{self._root}{os.sep}files{os.sep}{name}"
+    def copy_path(self, name: str) -> str:
+        return self._path("files", name)
 
-    def part(self, name: str) -> str:
-        return f"{self.copy(name)}.part"
+    def partial_path(self, name: str) -> str:
+        return self._path("files", f"{name}.part")
 
-    def held(self) -> dict[str, int]:
-        """The bytes that each file takes, or will take when its download ends."""
-        return {match[1]: int(match[2]) for match in self._list(_COPY, "files")}
+    def has_file(self, name: str) -> bool:
+        """Whether it is there, whole or not. In this order, a rename cannot hide it."""
+        return os.path.exists(self.partial_path(name)) or os.path.exists(self.copy_path(name))
+
+    def file_sizes(self) -> dict[str, int]:
+        """The bytes that each file takes, or will take once it is whole. This lists them all."""
+        return {match[1]: int(match[2]) for match in self._list(_FILE, "files")}
+
+    def files_of(self, group: str) -> dict[str, int]:
+        """The name and size of each file that has a mark in this group."""
+        return {match[1]: int(match[2]) for match in self._list(_FILE, "groups", group)}
+
+    def claims(self) -> Claims:
+        """What all living users need. Needs the folder's lock."""
+        return living_claims(self._path("users"))
 
     def note_use(self, group: str, name: str) -> None:
+        """Move a file's mark to now. This takes no lock, and fails if there is no mark."""
         os.utime(self._path("groups", group, name))
 
+    def add_mark(self, group: str, name: str) -> None:
+        """Needs the folder's lock."""
+        _touch(self._path("groups", group, name))
+
     @contextlib.contextmanager
-    def locked(self, name: str | None = None) -> Iterator[None]:
-        """Be alone in changing one file's bytes or, without a name, the set of files."""
-        lock = "folder" if name is None else zlib.crc32(name.encode()) % _DOWNLOAD_LOCKS
+    def locked(self, lock: str = "folder") -> Iterator[None]:
+        """Take a lock. The folder's own guards the set of files, the ledger and new claims."""
         os.makedirs(self._path("locks"), exist_ok=True)
         with FileLock(self._path("locks", f"{lock}.lock")).acquire(poll_interval=0.005):
             yield
 
+    def file_locked(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Be alone in changing one file's bytes. Take it before the folder's lock."""
+        return self.locked(str(zlib.crc32(name.encode()) % _FILE_LOCKS))
+
     def admit(self, group: str, name: str, size: int, limit: int) -> bool:
         """Keep the file's room, or find it some, if there is any. Needs both locks."""
-        self._join(group)
-        is_new = not any(map(os.path.exists, (self.copy(name), self.part(name))))
-        if is_new and not self._make_room(limit - size):
-            return False
-        _touch(self._path("groups", group, name))
-        if is_new:
-            _touch(self.part(name))
+        self.lease.add_group(group)
+        if not (self.has_file(name) and os.path.exists(self._path("groups", group, name))):
+            try:
+                is_admitted = self._enter(group, name, size, limit)
+            except DamagedLedgerError:
+                is_admitted = self._enter(group, name, size, limit)
+            if not is_admitted:
+                return False
+        self.add_mark(group, name)
+        if not self.has_file(name):
+            _touch(self.partial_path(name))
         return True
 
-    def _join(self, group: str) -> None:
-        lease = self._path("users", f"{self._user}.lock")
-        if self._lease is None or not os.path.exists(lease):  # Anyone may empty a cache.
-            self._groups_in_use()  # Clears the dead away, as each epoch may start new workers.
-            os.makedirs(self._path("users"), exist_ok=True)
-            self._lease = None
-            lock = FileLock(lease, thread_local=False)
-            lock.acquire()
-            self._lease = lock
-        _touch(self._path("users", f"{self._user}.{group}"))
+    def forget(self, group: str, name: str) -> None:
+        """Delete a file that could not be made, and give back its room. Needs both locks."""
+        self._delete(name, [group])  # First, since a full disk would refuse the ledger.
+        with self._ledger() as ledger:
+            self._delete(name, ledger.groups_of(name))
+            ledger.remove(name)
 
-    def _groups_in_use(self) -> set[str]:
-        entries = self._list(_USER, "users")
-        alive = {user for user in {entry[1] for entry in entries} if self._is_alive(user)}
-        for entry in entries:
-            if entry[1] not in alive:
-                _remove(self._path("users", entry[0]))
-        return {entry[2] for entry in entries if entry[1] in alive}
-
-    def _is_alive(self, user: str) -> bool:
-        lease = self._path("users", f"{user}.lock")
-        try:
-            with FileLock(lease, timeout=0):
-                pass
-        except Timeout:
+    def _enter(self, group: str, name: str, size: int, limit: int) -> bool:
+        """Put a file in the ledger, after evicting others if it is new and does not fit."""
+        with self._ledger() as ledger:
+            ledger.set_groups_in_use(ledger.groups_in_use() | {group})
+            if name in ledger or self.has_file(name) or ledger.total + size <= limit:
+                ledger.add(name, size, time.time_ns(), [group])
+                return True
+        # Between two transactions, since both filelock and a transaction make a fork wait.
+        claims = self.claims()
+        with self._ledger() as ledger:
+            ledger.set_groups_in_use(claims.groups)
+            needed = ledger.total + size - limit
+            victims = self._choose_victims(ledger, needed, claims, name in claims.held_files)
+            if sum(victim.size for victim in victims) < needed:
+                return False
+            for victim in victims:
+                self._delete(victim.name, ledger.groups_of(victim.name))
+                ledger.remove(victim.name)
+            ledger.add(name, size, time.time_ns(), [group])
             return True
-        _remove(lease)
-        return False
 
-    def _make_room(self, most: int) -> bool:
-        """Evict down to ``most`` bytes, or evict nothing if that cannot be done."""
-        held = self.held()
-        total = sum(held.values())
-        if total <= most:
-            return True
-        in_use = self._groups_in_use()
-        kept: set[str] = set()
-        marks: dict[str, list[str]] = {name: [] for name in held}
-        for group in (match[0] for match in self._list(_GROUP, "groups")):
-            names = held.keys() & {match[0] for match in self._list(_COPY, "groups", group)}
-            if group in in_use:
-                kept |= names
-            else:
-                for name in names:
-                    marks[name].append(self._path("groups", group, name))
-        if sum(held[name] for name in kept) > most:
-            return False
-
-        def last_use(name: str) -> int:
-            return max((os.stat(mark).st_mtime_ns for mark in marks[name]), default=0)
-
-        for name in sorted(held.keys() - kept, key=last_use):
-            if total <= most:
+    def _choose_victims(
+        self, ledger: Ledger, needed: int, claims: Claims, is_for_held_file: bool
+    ) -> list[Entry]:
+        """The files to evict for ``needed`` bytes, or all that may go, if those are too few."""
+        victims, chances = [], _SECOND_CHANCES
+        for entry in ledger.in_eviction_order():
+            if needed <= 0 or (entry.in_use and not is_for_held_file):
                 break
-            for path in (self.copy(name), self.part(name), *marks[name]):
-                _remove(path)
-            for mark in marks[name]:
-                with contextlib.suppress(OSError):  # A group ends with its last file.
-                    os.rmdir(os.path.dirname(mark))
-            total -= held[name]
-        return True
+            if entry.name in claims.held_files or entry.name in claims.open_files:
+                continue
+            last_use = self._last_use(entry.name, ledger.groups_of(entry.name))
+            if chances and last_use > entry.last_use:
+                ledger.set_last_use(entry.name, last_use)
+                chances -= 1
+            else:
+                victims.append(entry)
+                needed -= entry.size
+        return victims
+
+    @contextlib.contextmanager
+    def _ledger(self) -> Iterator[Ledger]:
+        with open_ledger(self._path("ledger.sqlite")) as ledger:
+            if abs(time.time() - ledger.counted_at) >= _RECOUNT_SECONDS:
+                self._recount(ledger)
+            yield ledger
+
+    def _recount(self, ledger: Ledger) -> None:
+        sizes, counted = self.file_sizes(), ledger.names()
+        for name in counted - sizes.keys():
+            if not self.has_file(name):  # A listing can miss a file that is being renamed.
+                self._delete(name, ledger.groups_of(name))
+                ledger.remove(name)
+        if uncounted := sizes.keys() - counted:
+            groups = defaultdict(list)
+            for match in self._list(_GROUP, "groups"):
+                for name in self.files_of(match[0]):
+                    groups[name].append(match[0])
+            for name in sorted(uncounted):
+                ledger.add(name, sizes[name], self._last_use(name, groups[name]), groups[name])
+        ledger.note_count(time.time())
+
+    def _last_use(self, name: str, groups: Iterable[str]) -> int:
+        times = [0]
+        for group in groups:
+            with contextlib.suppress(FileNotFoundError):
+                times.append(os.stat(self._path("groups", group, name)).st_mtime_ns)
+        return max(times)
+
+    def _delete(self, name: str, groups: Iterable[str]) -> None:
+        for group in groups:
+            Path(self._path("groups", group, name)).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # A group ends with its last file.
+                os.rmdir(self._path("groups", group))
+        for path in (self.copy_path(name), self.partial_path(name)):
+            Path(path).unlink(missing_ok=True)
 
     def _path(self, *parts: str) -> str:
         return os.sep.join((self._root, *parts))
@@ -146,8 +200,3 @@ class CacheFolder:
 def _touch(path: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     Path(path).touch()
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(path)
