@@ -1,6 +1,7 @@
 """Every way to check the project. Plain ``nox`` runs ruff, mypy and the tests."""
 
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -19,28 +20,75 @@ TORCH = "torch==2.13.0"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 BENCHMARKS = (
     *("codec", "scale", "patterns", "sampling", "mel"),
-    *("peers", "remote", "merge_splits", "image_pairs"),
+    *("peers", "remote", "cache", "merge_splits", "image_pairs"),
 )
+# What `lowest` runs: all that needs no extra, and no test tool beyond the group test-core.
+CORE_TESTS = (
+    *(f"tests/{name}" for name in ("storage", "tables", "audio", "pack", "corpora", "batching")),
+    *("tests/release", "tests/codec/test_dataset.py", "tests/mel/test_dataset.py"),
+    "--ignore=tests/storage/test_back_ends.py",
+)
+PROGRAMS = "Scripts" if sys.platform == "win32" else "bin"
 
 
-def install(session, *groups):
-    session.install(TORCH, "-e", ".[all]", *nox.project.dependency_groups(PROJECT, *groups))
+def install(session, python, requirements, *groups):
+    """Install torch and the requirements, and then the dependency groups.
+
+    s3fs takes few releases of fsspec and botocore. Asked for everything at once, pip starts from
+    their newest, and backtracks for many minutes. So the first step settles them for the second.
+    """
+    pip = (python, "-m", "pip")
+    session.run_install(*pip, "install", TORCH, *requirements, silent=True)
+    frozen = session.run_install(*pip, "freeze", silent=True)
+    if frozen is None:  # nox --no-install
+        return
+    found = dict(line.split("==", 1) for line in frozen.splitlines() if "==" in line)
+    settled = [f"{name}=={found[name]}" for name in ("fsspec", "botocore")]
+    settled.append(f"boto3=={found['botocore']}")  # They are released together.
+    tools = nox.project.dependency_groups(PROJECT, *groups)
+    session.run_install(*pip, "install", TORCH, *requirements, *settled, *tools, silent=True)
 
 
-@nox.session
+def run_in_shared_environment(session, *command, **variables):
+    """Run a module in the one environment of lint, tests and seaweedfs.
+
+    It is made again whenever the requirements change, or after ``.nox`` is deleted.
+    """
+    folder = session.cache_dir.resolve() / "shared"
+    python, receipt = str(folder / PROGRAMS / "python"), folder / "installed.json"
+    tables = [PROJECT["project"], PROJECT["dependency-groups"]]
+    wanted = json.dumps([sys.version, str(ROOT), TORCH, *tables])
+    if not receipt.exists() or receipt.read_text() != wanted:
+        session.run_install(sys.executable, "-m", "virtualenv", "--clear", "--quiet", str(folder))
+        install(session, python, ["-e", ".[all]"], "lint", "test")
+        receipt.write_text(wanted)
+    path = f"{folder / PROGRAMS}{os.pathsep}{os.environ['PATH']}"
+    session.run(python, "-m", *command, env={"PATH": path, **variables})
+
+
+@nox.session(python=False)
 def lint(session):
     """Run ruff on all code, and mypy on the source."""
-    install(session, "lint")
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
-    session.run("mypy")
+    run_in_shared_environment(session, "ruff", "check")
+    run_in_shared_environment(session, "ruff", "format", "--check")
+    run_in_shared_environment(session, "mypy")
+
+
+@nox.session(python=False)
+def tests(session):
+    """Run the tests. Arguments after -- go to pytest."""
+    run_in_shared_environment(session, *PYTEST, *session.posargs)
 
 
 @nox.session
-def tests(session):
-    """Run the tests. Arguments after -- go to pytest."""
-    install(session, "test")
-    session.run(*PYTEST, *session.posargs)
+def lowest(session):
+    """Test the core on the lower bound of each requirement but torch, whose old wheels are huge."""
+    bounds = [each for each in PROJECT["project"]["dependencies"] if not each.startswith("torch>")]
+    if unbounded := [each for each in bounds if ">=" not in each]:
+        session.error(f"These requirements have no lower bound: {', '.join(unbounded)}")
+    pins = [each.replace(">=", "==") for each in bounds]
+    install(session, "python", ["--only-binary=:all:", *pins, "-e", "."], "test-core")
+    session.run(*PYTEST, *(session.posargs or CORE_TESTS))
 
 
 @nox.session
@@ -53,7 +101,10 @@ def demo(session):
 @nox.session
 def bench(session):
     """Measure every target: nox -s bench -- [NAME ...] [--original FOLDER] [--data FOLDER]."""
-    install(session, "bench")
+    install(session, "python", ["-e", ".[all]"], "bench")
+    # litdata asks for it, but needs it only for images. PyPI's build does not import beside a CPU
+    # build of torch, and transformers fails on one that is installed but broken.
+    session.run_install("python", "-m", "pip", "uninstall", "--yes", "torchvision", silent=True)
     options = list(session.posargs)
     names = []
     while options and options[0] in BENCHMARKS:
@@ -68,7 +119,7 @@ def bench(session):
         session.error(f"These missed a target, or failed: {', '.join(failed)}")
 
 
-@nox.session
+@nox.session(python=False)
 def seaweedfs(session):
     """Run every test that uses S3 against SeaweedFS, a real server, from conda-forge."""
     conda = next(filter(shutil.which, ("micromamba", "mamba", "conda")), None)
@@ -79,8 +130,8 @@ def seaweedfs(session):
     if not weed.exists():
         channel = ("--override-channels", "-c", "conda-forge")
         session.run(conda, "create", "-qy", "-p", str(prefix), *channel, "seaweedfs", external=True)
-    install(session, "test")
-    session.run("pytest", "-m", "s3", *session.posargs, env={"TORCHDATA_KIT_WEED": str(weed)})
+    command = ("pytest", "-m", "s3", *session.posargs)
+    run_in_shared_environment(session, *command, TORCHDATA_KIT_WEED=str(weed))
 
 
 @nox.session
@@ -96,7 +147,7 @@ def package(session):
 
 def use_from_outside(session, requirement, folder):
     """Install into a new environment, and run the demo and a merge in a folder beside it."""
-    programs = folder / "env" / ("Scripts" if sys.platform == "win32" else "bin")
+    programs = folder / "env" / PROGRAMS
     session.run("python", "-m", "venv", str(programs.parent))
     for job, sequence in enumerate("ab"):
         shard = {"sequences": {sequence: [f"{sequence}.tar"]}}

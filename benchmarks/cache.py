@@ -1,4 +1,4 @@
-"""The time to admit a file to the cache, beside few files and beside 74,000."""
+"""The CPU time to admit a file to the cache, beside few files and beside 74,000."""
 
 import contextlib
 import itertools
@@ -45,9 +45,9 @@ def admit(cache, source, group, count=FILES_PER_ROUND, is_held=False, fits=True)
 
 
 def once(name, work):
-    start = time.perf_counter()
+    start = time.process_time()
     work()
-    print(f"once, {name}: {time.perf_counter() - start:.2f} s")
+    print(f"once, {name}: {time.process_time() - start:.2f} s")
 
 
 def main():
@@ -57,7 +57,7 @@ def main():
 
     def compare(case, caches, **options):
         contenders = {n: partial(admit, cache, source, **options) for n, cache in caches.items()}
-        seconds = interleave(contenders, ROUNDS, time.perf_counter)
+        seconds = interleave(contenders, ROUNDS)
         print(case, *(f"| {1e3 * each:.2f} ms beside {n:,} files" for n, each in seconds.items()))
         targets.at_most(f"{case}, many files over few", seconds[MANY] / seconds[min(caches)], 1.5)
 

@@ -19,21 +19,30 @@ import pytest
 from tests.storage.faults import file_size_limit, wait_until
 from tests.storage.shards import SIZE, Shard, bytes_in, fork
 from torchdata_kit import Cache, ConfigError, DataError
-from torchdata_kit.storage.cache import client, downloading
+from torchdata_kit.storage.cache import client, downloading, locks
 from torchdata_kit.storage.cache.copies import cached_file
 from torchdata_kit.storage.cache.folder import CacheFolder
 from torchdata_kit.storage.publishing import write
 
+pytestmark = pytest.mark.filterwarnings("ignore:flock not supported")
 
-@pytest.fixture(params=["flock", "no flock"])
-def any_file_system(request, monkeypatch):
+
+@pytest.fixture
+def no_flock(monkeypatch):
     """Lustre, for one, can be mounted without flock."""
 
     def refuse(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
+    monkeypatch.setattr(fcntl, "flock", refuse)
+
+
+@pytest.fixture(params=["flock", "no flock"])
+def any_file_system(request):
     if request.param == "no flock":
-        monkeypatch.setattr(fcntl, "flock", refuse)
+        if not locks.SOFT_LOCKS_ARE_SAFE:
+            pytest.skip("this filelock has no safe lock without flock")
+        request.getfixturevalue("no_flock")
 
 
 def ask_all(cache, shards):
@@ -334,6 +343,13 @@ def test_a_useless_disk_gives_one_warning(trouble, shards, tmp_path, monkeypatch
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
     assert not any(ask_all(Cache(tmp_path), shards(4)))
     assert len(caplog.records) == 1
+
+
+@pytest.mark.usefixtures("no_flock")
+def test_a_disk_with_no_safe_lock_gives_one_warning(shards, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(locks, "SOFT_LOCKS_ARE_SAFE", False)
+    assert not any(ask_all(Cache(tmp_path), shards(4)))
+    assert (len(caplog.records), bytes_in(tmp_path)) == (1, 0)
 
 
 def test_files_and_groups_take_no_descriptors(shards, tmp_path):

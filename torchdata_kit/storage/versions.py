@@ -29,6 +29,7 @@ def _remote_version(location: Location) -> str:
     """Not fsspec's ``ukey``, which for a web server depends on the URL alone."""
     info = request(location, lambda filesystem, path: filesystem.info(path))
     facts = {name: fact for name, fact in info.items() if fact and _CHANGES_ON_WRITING.search(name)}
+    facts.pop("Last-Modified", None)  # A web server's counts only whole seconds.
     if facts:
         return f"{info['size']} {sorted(facts.items())}"
     digest = hashlib.sha256()

@@ -79,9 +79,11 @@ class CacheClient:
 
     def fetch(self, location: Location, file: CacheFile) -> Location | None:
         """A verified copy, downloaded if need be."""
+        if self._is_ready(file):
+            return Location(self._folder.copy_path(file.name))
         write = partial(download, location, size=file.size, crc32=file.crc32)
         with self._surviving_disk_trouble():
-            if self._is_ready(file) or self._store(file, write, location):
+            if self._store(file, write, location):
                 return Location(self._folder.copy_path(file.name))
         return None
 
@@ -135,9 +137,9 @@ class CacheClient:
             return False
         try:
             self._folder.note_use(file.group, file.name)
-        except FileNotFoundError:
+            return self._is_verified(file)
+        except OSError:
             return False
-        return self._is_verified(file)
 
     def _store(
         self,

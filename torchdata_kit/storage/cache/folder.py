@@ -24,10 +24,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from filelock import FileLock
-
 from torchdata_kit.storage.cache.leases import Claims, Lease, living_claims
 from torchdata_kit.storage.cache.ledger import DamagedLedgerError, Entry, Ledger, open_ledger
+from torchdata_kit.storage.cache.locks import file_lock
 
 # Only names of these forms are ever counted or deleted.
 _FILE = re.compile(r"([0-9a-f]+\.([0-9]+))(?:\.part)?")
@@ -81,7 +80,7 @@ class CacheFolder:
     def locked(self, lock: str = "folder") -> Iterator[None]:
         """Take a lock. The folder's own guards the set of files, the ledger and new claims."""
         os.makedirs(self._path("locks"), exist_ok=True)
-        with FileLock(self._path("locks", f"{lock}.lock")).acquire(poll_interval=0.005):
+        with file_lock(self._path("locks", f"{lock}.lock")).acquire(poll_interval=0.005):
             yield
 
     def file_locked(self, name: str) -> contextlib.AbstractContextManager[None]:

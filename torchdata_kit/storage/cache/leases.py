@@ -16,7 +16,9 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import BaseFileLock
+
+from torchdata_kit.storage.cache.locks import file_lock, is_locked
 
 _USER_FILE = re.compile(r"([0-9a-f]{32})\.(lock|[0-9a-f]+|(?:open|hold)-[0-9a-f.]+)")
 
@@ -76,7 +78,7 @@ class Lease:
         living_claims(self._folder)  # Clears the dead away, as each epoch may start new workers.
         self._folder.mkdir(parents=True, exist_ok=True)
         self._lock = None
-        lock = FileLock(self._path("lock"), thread_local=False)
+        lock = file_lock(str(self._path("lock")))
         lock.acquire()
         for ending, text in self._claims.copy().items():
             self._path(ending).write_text(text)
@@ -96,7 +98,7 @@ def living_claims(folder: str | Path) -> Claims:
             endings_by_user[match[1]].append(match[2])
     claims = Claims()
     for user, endings in endings_by_user.items():
-        if not _is_locked(Path(folder, f"{user}.lock")):
+        if not is_locked(os.path.join(folder, f"{user}.lock")):
             for ending in {*endings, "lock"}:
                 Path(folder, f"{user}.{ending}").unlink(missing_ok=True)
             continue
@@ -109,11 +111,3 @@ def living_claims(folder: str | Path) -> Claims:
             elif ending != "lock":
                 claims.groups.add(ending)
     return claims
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with FileLock(path, timeout=0):
-            return False
-    except Timeout:
-        return True
