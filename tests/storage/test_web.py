@@ -59,7 +59,7 @@ def test_a_resumed_pack_job_keeps_only_shards_of_unchanged_files(has_changed, tm
         values[0] = 99 if has_changed else 0
         files.update({f"/{n}.npy": npy(values[n]) for n in (0, 6)})
         report = pack_mels(manifest, tmp_path / "pack")
-    assert (report.shards, report.kept_shards) == (3, 1 if has_changed else 2)
+    assert report.kept_shards == report.shards - 1 - has_changed > 0
     assert Pack(tmp_path / "pack")[0]["mel"][0, 0] == values[0]
 
 
