@@ -10,6 +10,7 @@ import soxr
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.audio.data import plainly_decoded
 from tests.mel.data import batch_of, items_of, make_mel, make_wave, npy, sound, tsv
 from tests.support.files import AS_SAVED, put
 from torchdata_kit import ConfigError, DataError, MelSpecDataset, mel_spectrogram, pack_mels
@@ -46,6 +47,8 @@ def test_audio_is_mixed_to_mono_and_resampled(tmp_path, stored, rate, format):
     data = sound(np.stack([make_wave(0, 9001), make_wave(1, 9001)], 1), rate, format)
     put(tmp_path, {f"a.{format}": data})
     decoded = soundfile.SoundFile(io.BytesIO(data)).read(dtype="float32").mean(1)
+    if format in ("OGG", "MP3"):
+        decoded = plainly_decoded(data)[0]
     dataset = MelSpecDataset(stored(tmp_path, **RECIPE), **RECIPE)
     expected = mel_of(soxr.resample(decoded, rate, 16_000))
     np.testing.assert_allclose(dataset[0]["mel"], expected, atol=1e-4)

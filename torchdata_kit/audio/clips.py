@@ -12,14 +12,32 @@ R = TypeVar("R")
 
 
 class Clip(NamedTuple):
-    """A ``.npy`` file, a sound file, or a segment of one. The first place that exists has it."""
+    """Where a ``.npy`` file or a piece of audio is.
+
+    Attributes:
+        places: The file. Of several, the first that exists has the clip.
+        is_audio: Whether it is audio, and not a ``.npy`` file.
+        segment: An offset and a duration in seconds. An infinite duration means "to the end".
+            So does 0, which gets a warning.
+        channels: The channels to mix, counted from 0. By default, all of them.
+        byte_range: The start and stop of the sound file inside a larger one, such as a tar.
+        data: The sound file itself, such as a Parquet cell. Nothing is then read from
+            ``places``, whose one entry names the clip in messages.
+    """
 
     places: tuple[Location, ...]
     is_audio: bool = False
     segment: tuple[float, float] | None = None
+    channels: tuple[int, ...] | None = None
+    byte_range: tuple[int, int] | None = None
+    data: bytes | None = None
 
     def __str__(self) -> str:
         name = str(self.places[0]) if self.places else "A row without a path"
+        if self.byte_range:
+            name += f" at byte {self.byte_range[0]}"
+        if self.channels:
+            name += f" on channel {'+'.join(map(str, self.channels))}"
         return f"{name} from {self.segment[0]:g} s" if self.segment else name
 
 

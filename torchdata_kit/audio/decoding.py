@@ -1,113 +1,190 @@
-"""Decode a sound file, or one segment of it, from any storage."""
+"""Decode a clip, measure it, or decode a crop of it, from any storage.
+
+``decode``, ``measure`` and ``decode_crop`` take a clip and one of its places, as ``read_clips``
+hands them to a reader. Bad audio is a ``DataError``, and an outage of the storage passes through.
+"""
 
 import contextlib
-import io
+import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple, Protocol
 
-import soundfile
+import numpy as np
 
-from torchdata_kit.audio.waves import Wave, check_size, mono, resampled_length
+from torchdata_kit.audio.clips import Clip
+from torchdata_kit.audio.containers import compressed_format
+from torchdata_kit.audio.files import ClipFile
+from torchdata_kit.audio.lossless import open_lossless
+from torchdata_kit.audio.waves import (
+    Wave,
+    channels_cancel,
+    check_size,
+    mix,
+    resample,
+    resampled_length,
+    resampling_window,
+)
 from torchdata_kit.errors import DataError
 from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.reading import read, read_up_to, size
 
 SOUND_NAME = re.compile(
-    r"(?is).+\.(aif[cf]?|au|caf|flac|mp3|nist|og[ag]|opus|rf64|snd|sph|voc|w64|wave?)"
+    r"(?is).+\.(3ga|3gpp?|aac|aif[cf]?|amr|au|awb|caf|flac|m4[ab]|mka|mp[234]|nist|og[ag]|opus"
+    r"|rf64|snd|sph|voc|w64|wave?|web[am])"
 )
+"""The names of a folder's sound files. A file's content, not its name, chooses its decoder."""
 
-_BLOCK_BYTES = 256 << 10
-# libsndfile reads what is left of a cut file, and says so only in its log.
-_CUT_CHUNK = re.compile(
-    r"(?m)^\s*(?:data|SSND|Data Size|Riff size|riff)\s*: (\d+) \(should be (\d+)\)"
-)
-_CUT_STREAM = re.compile(r"(?i)(lacks|without) an end-of-stream|a truncated file")
-# A program that writes to a pipe cannot know the size, and gives one close to these.
-_UNKNOWN_SIZES = (1 << 31, 1 << 32)
+_OVERRUN_SECONDS = 0.1
+
+
+class Decoded(NamedTuple):
+    """A clip's mono wave ``[N]`` at ``rate``, its true length, and what is suspect about it.
+
+    Each warning is a sentence that is written to follow the clip's name and a colon.
+    """
+
+    wave: Wave
+    rate: int
+    seconds: float
+    warnings: list[str]
+
+
+class Length(NamedTuple):
+    """How many samples a clip has at its own sample rate."""
+
+    samples: int
+    rate: int
+
+    def at(self, rate: int) -> int:
+        """How many samples it has when it is resampled to ``rate``."""
+        return resampled_length(self.samples, self.rate, rate)
+
+
+class Recording(Protocol):
+    """An open sound file. Samples are counted from the start of a whole decode."""
+
+    rate: int
+    warnings: list[str]
+
+    def length(self, at_most: int | None = None) -> int:
+        """The number of samples, or ``at_most`` if there are more. It is never too low."""
+
+    def read(self, start: int, stop: int | None) -> Wave:
+        """Samples ``start:stop`` as ``[channels, N]``, or as many of them as there are."""
+
+    def close(self) -> None:
+        """Free the decoder."""
+
+
+def decode(clip: Clip, place: Location, rate: int | None = None) -> Decoded:
+    """Decode a clip, mix it to mono, and resample it to ``rate`` if one is given."""
+    with _opened(clip, place, whole=clip.segment is None) as recording:
+        start, stop = _bounds(clip, recording)
+        channels = _chosen(clip, recording.read(start, stop))
+        if not channels.size:
+            _check_offset(clip, recording, start)
+    wave, own_rate = mix(channels), recording.rate
+    seconds = len(wave) / own_rate
+    warnings = recording.warnings + _segment_warnings(clip, seconds)
+    if channels_cancel(channels, wave):
+        warnings.append("its channels cancel, so their mix is almost silent. Use one of them.")
+    return Decoded(resample(wave, own_rate, rate or own_rate), rate or own_rate, seconds, warnings)
+
+
+def measure(clip: Clip, place: Location) -> Length:
+    """A clip's length, from its header or by counting its packets.
+
+    It is that of ``decode``, unless the file is damaged. Then it may be more.
+    """
+    with _opened(clip, place, whole=False) as recording:
+        start, stop = _bounds(clip, recording)
+        if (samples := recording.length(stop) - start) <= 0:
+            _check_offset(clip, recording, start)
+        return Length(samples, recording.rate)
+
+
+def decode_crop(clip: Clip, place: Location, rate: int, start: int, stop: int) -> Wave:
+    """``decode(clip, place, rate).wave[start:stop]``, at about the cost of those samples.
+
+    ``start`` and ``stop`` are not negative. Resampling moves a sample by about 1e-6.
+    """
+    with _opened(clip, place, whole=False) as recording:
+        offset, end = _bounds(clip, recording)
+        first, last = resampling_window(start, stop, recording.rate, rate)
+        last = offset + last if end is None else min(offset + last, end)
+        channels = _chosen(clip, recording.read(offset + first, last))
+        if not channels.size:
+            _check_offset(clip, recording, offset)
+            return np.empty(0, np.float32)
+    skipped = first * rate // recording.rate
+    return resample(mix(channels), recording.rate, rate)[start - skipped : stop - skipped]
 
 
 def read_wave(location: Location, segment: tuple[float, float] | None, rate: int) -> Wave:
-    """Mono samples at ``rate``. ``segment`` is an offset and a duration, 0 for "to the end"."""
-    with _opened(location, whole=segment is None) as sound:
-        start, count = _extent(sound, segment)
-        if start:
-            sound.seek(start)
-        samples = sound.read(count, "float32", always_2d=True)
-    # An MP3 file's length may be only an estimate.
-    if len(samples) < count * (0.99 if sound.format == "MP3" else 1):
-        raise DataError(f"the file is cut short: it has {len(samples):,} of {count:,} samples.")
-    return mono(samples.T, sound.samplerate, rate)
+    """The mono samples at ``rate`` of a file, or of a segment of it."""
+    return decode(Clip((location,), True, segment), location, rate).wave
 
 
 def count_samples(location: Location, segment: tuple[float, float] | None, rate: int) -> int:
-    """The most samples that ``read_wave`` gives, going by the header."""
-    with _opened(location, whole=False) as sound:
-        return resampled_length(_extent(sound, segment)[1], sound.samplerate, rate)
-
-
-def _extent(sound: Any, segment: tuple[float, float] | None) -> tuple[int, int]:
-    start, count, rate = 0, sound.frames, sound.samplerate
-    if segment is not None:
-        offset, duration = segment
-        if not 0 <= offset * rate < sound.frames:
-            raise DataError(f"offset {offset:g} s is outside its {sound.frames / rate:g} s.")
-        start = round(offset * rate)
-        count = round(min(duration * rate or count, count - start))
-    check_size(count * sound.channels)
-    return start, count
+    """The most samples that ``read_wave`` gives. A clip that is too long for it is refused."""
+    length = measure(Clip((location,), True, segment), location)
+    check_size(length.samples)
+    return length.at(rate)
 
 
 @contextlib.contextmanager
-def _opened(location: Location, whole: bool) -> Iterator[Any]:
-    file = io.BytesIO(read(location)) if whole else _RangeFile(location)
+def _opened(clip: Clip, place: Location, whole: bool) -> Iterator[Recording]:
+    file = ClipFile(clip, place, whole)
     try:
-        with soundfile.SoundFile(file, "r") as sound:
-            if _is_cut(sound.extra_info):
-                raise DataError("the file is cut short. Copy it again.")
-            yield sound
-    except soundfile.LibsndfileError as error:
-        cause = error.error_string.rstrip(".")
-        raise DataError(f"the file is cut short, damaged, or not audio ({cause}).") from None
+        format = compressed_format(file)
+        recording: Recording | None = None if format else open_lossless(file)
+        if recording is None:
+            # Not imported above, so that PCM and FLAC do not wait for FFmpeg to load.
+            from torchdata_kit.audio.compressed import CompressedRecording
+
+            recording = CompressedRecording(file, format)
+        with contextlib.closing(recording):
+            yield recording
     finally:
-        if isinstance(file, _RangeFile) and file.failure:
-            raise file.failure
+        file.raise_failure()
 
 
-def _is_cut(log: str) -> bool:
-    for promised, found in _CUT_CHUNK.findall(log):
-        is_unknown = any(abs(int(promised) - size) < 1 << 13 for size in _UNKNOWN_SIZES)
-        if int(promised) > int(found) + 1 and not is_unknown:  # A pad byte is often left out.
-            return True
-    return _CUT_STREAM.search(log) is not None
+def _bounds(clip: Clip, recording: Recording) -> tuple[int, int | None]:
+    """The samples that a clip asks for. The recording may end sooner."""
+    if clip.segment is None:
+        return 0, None
+    start, count = (seconds * recording.rate for seconds in clip.segment)
+    if not 0 <= start < 1 << 53:
+        raise _outside(clip.segment[0], recording)
+    return round(start), round(start) + round(count) if 0 < count < 1 << 53 else None
 
 
-class _RangeFile:
-    """Fetches only the blocks that are read, so a segment does not cost its whole recording."""
+def _check_offset(clip: Clip, recording: Recording, start: int) -> None:
+    if clip.segment and start >= recording.length():
+        raise _outside(clip.segment[0], recording)
 
-    def __init__(self, location: Location) -> None:
-        self.failure: BaseException | None = None
-        self._location, self._size = location, size(location)
-        self._block, self._start, self._position = b"", 0, 0
 
-    def tell(self) -> int:
-        return self._position
+def _outside(offset: float, recording: Recording) -> DataError:
+    seconds = recording.length() / recording.rate
+    return DataError(f"offset {offset:g} s is outside its {seconds:g} s.")
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max((0, self._position, self._size)[whence] + offset, 0)
-        return self._position
 
-    def read(self, count: int) -> bytes:
-        start, stop = self._position, min(self._position + count, self._size)
-        if stop <= start or self.failure:
-            return b""
-        if not self._start <= start < stop <= self._start + len(self._block):
-            end = min(max(stop, start + _BLOCK_BYTES), self._size)
-            try:
-                self._block, self._start = read_up_to(self._location, start, end), start
-            except BaseException as error:  # Raised later: it cannot pass through libsndfile.
-                self.failure = error
-                return b""
-        data = self._block[start - self._start : stop - self._start]
-        self._position += len(data)
-        return data
+def _chosen(clip: Clip, channels: Wave) -> Wave:
+    if not clip.channels:
+        return channels
+    for number in clip.channels:
+        if not 0 <= number < len(channels):
+            raise DataError(f"there is no channel {number}: it has {len(channels)}, from 0.")
+    return channels[list(clip.channels)]
+
+
+def _segment_warnings(clip: Clip, seconds: float) -> list[str]:
+    if clip.segment is None:
+        return []
+    offset, duration = clip.segment
+    if duration <= 0:
+        return [f"its duration is {duration:g}, so all {seconds:g} s from its offset are used."]
+    if seconds + _OVERRUN_SECONDS < duration < math.inf:
+        asked, found = offset + duration, offset + seconds
+        return [f"it runs to {asked:g} s, but its recording ends at {found:g} s."]
+    return []

@@ -1,5 +1,6 @@
 """Scale, mix and resample waves."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ Wave = npt.NDArray[np.float32]
 
 # 60 dB over full scale. A float recording may pass 1, but only unscaled integers get this far.
 _LOUDEST = 1000
+# How far soxr's filter reaches to each side, with room to spare, at the lower of the two rates.
+_FILTER_SAMPLES = 256
 
 
 def as_float(samples: npt.NDArray[Any]) -> Wave:
@@ -30,10 +33,21 @@ def as_float(samples: npt.NDArray[Any]) -> Wave:
 
 def mono(channels: Wave, rate: int, target: int) -> Wave:
     """A clip ``[channels, N]`` as one finite wave ``[M]`` at the target rate."""
+    return resample(mix(channels), rate, target)
+
+
+def mix(channels: Wave) -> Wave:
+    """The mean of a clip's channels, ``[channels, N] -> [N]``, after ``check_samples``."""
     check_samples(channels)
     # Much faster than a mean over the channel axis, whose samples lie side by side.
-    wave = sum(channels[1:], channels[0]) / np.float32(len(channels))
-    return resample(wave, rate, target)
+    return sum(channels[1:], channels[0]) / np.float32(len(channels))
+
+
+def channels_cancel(channels: Wave, mixed: Wave) -> bool:
+    """Whether the mix is over 20 dB quieter than the channels, as that of ``[x, -x]`` is."""
+    if len(channels) == 1:
+        return False
+    return bool(np.square(mixed).mean() < np.square(channels).mean() / 100)
 
 
 def check_samples(wave: Wave) -> None:
@@ -65,6 +79,20 @@ def resample(wave: Wave, rate: int, target: int) -> Wave:
         samples = soxr.resample(wave[channel], rate, target, "HQ")[:length]
         result[channel][: len(samples)] = samples
     return result
+
+
+def resampling_window(start: int, stop: int, rate: int, target: int) -> tuple[int, int]:
+    """The samples at ``rate`` that give samples ``start:stop`` of the wave at ``target``.
+
+    The window has a margin for the resampler's filter. It begins at an instant where both rates
+    have a sample, so that its samples fall where those of the whole resampled wave do.
+    """
+    if rate == target:
+        return start, stop
+    margin = _FILTER_SAMPLES * rate // min(rate, target)
+    period = rate // math.gcd(rate, target)
+    first = max(start * rate // target - margin, 0)
+    return first - first % period, stop * rate // target + margin
 
 
 def check_size(samples: int) -> None:
