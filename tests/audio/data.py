@@ -42,7 +42,7 @@ def encoded(wave, rate, format, codec, *, pipe=False, muxer=None, encoder=None, 
     encoder = {"aac_pns": "0", "aac_coder": "fast"} if codec == "aac" and not encoder else encoder
     with av.open(Pipe(file) if pipe else file, "w", format, container_options=muxer) as container:
         stream = container.add_stream(codec, rate, encoder, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(wave), "fltp", layout)
+        frame = av.AudioFrame.from_ndarray(wave.T.reshape(1, -1), "flt", layout)
         frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
         for packet in [*stream.encode(frame), *stream.encode(None)]:
             if retime:

@@ -126,6 +126,14 @@ def test_a_download_with_a_hole_is_refused(name):
         wave_of(bytes(data))
 
 
+def test_a_segment_across_a_lost_ogg_page_is_refused():
+    pages = made("voice.opus").split(b"OggS")
+    data = b"OggS".join(pages[:4] + pages[5:])  # From 1 s to 2 s is lost.
+    assert len(wave_of(data, segment=(0, 0.5))) == 24_000
+    with pytest.raises(DataError, match="damaged"):
+        wave_of(data, segment=(0.5, 1))
+
+
 def test_tags_at_the_end_of_an_mp3_file_are_not_audio():
     for name in ("vbr.mp3", "no_header.mp3"):
         tagged = decode(*in_memory(made(name) + ape_with_cover(50_000) + b"TAG" + b"\xff" * 125))
@@ -142,7 +150,10 @@ def test_joined_mp3_files_are_longer_than_their_header_says():
     assert np.array_equal(decode_crop(*clip, 22_050, 200_000, 300_000), decoded.wave[200_000:])
 
 
-def test_joined_files_of_different_rates_are_refused():
+def test_joined_files_of_different_rates_or_channels_are_refused():
+    stereo = encoded(np.tile(voice(1, 22_050), (2, 1)), 22_050, "mp3", "libmp3lame")
+    with pytest.raises(DataError, match=r"channels .* change"):
+        wave_of(made("no_header.mp3") + stereo)
     with pytest.raises(DataError, match="sample rate changes"):
         wave_of(made("no_header.mp3") + made("mpeg1.mp3"))
 

@@ -20,6 +20,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.audio.plane import AudioPlane
 
 from torchdata_kit.audio import containers
 from torchdata_kit.audio.files import ClipFile
@@ -85,7 +86,7 @@ class CompressedRecording:
             # Counting packets is the cheaper way in a short file, but Vorbis's must be decoded.
             is_long = declared > (2 if self._codec == "vorbis" else 60) * self.rate
             if is_long and (found := self._seek_by_timestamp(declared)):
-                length = found[0] + sum(frame.samples for frame in self._frames(found[1]))
+                length = found[0] + sum(map(self._count_by_decoding, found[1]))
             else:
                 length = self._seek_table().length
         return length if at_most is None else min(length, at_most)
@@ -96,26 +97,26 @@ class CompressedRecording:
             if start > 2 * self.rate:  # Any nearer, and seeking would save nothing.
                 found = self._seek_by_timestamp(start)
                 if not found:
-                    # Where a file's padding begins is lost with its timestamps, so stop before it.
+                    # A seek by byte loses the time at which the padding begins, so stop before it.
                     length = self._seek_table().length
                     stop = length if stop is None else min(stop, length)
                     found = self._seek_by_table(start)
             position, packets = found or (0, self._from_start())
-            pieces: list[Wave] = []
-            for frame in self._frames(packets):
-                if position + frame.samples > start:
-                    pieces.append(_samples(frame)[:, max(start - position, 0) :])
-                    if len(pieces[-1]) != len(pieces[0]):
-                        raise DataError("the number of channels changes within the file.")
-                    check_size((position + frame.samples - start) * len(pieces[0]))
-                position += frame.samples
+            if self._is_plain_ogg and stop is not None:
+                packets = _without_gaps(packets)
+            samples, skipped = _Samples(), 0
+            for packet in packets:
+                for frame in self._decode(packet):
+                    if position + frame.samples > start:
+                        skipped += max(start - position, 0)
+                        samples.append(frame)
+                    position += frame.samples
                 if stop is not None and position >= stop:
+                    next(packets, None)  # A lost page shows in the times one packet late.
                     break
             else:
                 self._check_length(position)
-        if not pieces:
-            return np.empty((self._stream.codec_context.channels, 0), np.float32)
-        return np.concatenate(pieces, 1)[:, : None if stop is None else max(stop - start, 0)]
+        return samples.wave()[:, skipped : None if stop is None else skipped + max(stop - start, 0)]
 
     def close(self) -> None:
         self._container.close()
@@ -126,18 +127,17 @@ class CompressedRecording:
             self._container: Any = av.open(
                 self._file, "r", format, container_options=_OPTIONS, metadata_errors="replace"
             )
-        self._stream: Any = self._container.streams.best("audio")
-        self._is_at_start = True
-        if self._stream is None or self._stream.codec_context is None:
+        stream: Any = self._container.streams.best("audio")
+        if stream is None or stream.codec_context is None or stream.codec_context.sample_rate <= 0:
             raise containers.unreadable("it has no audio track that can be decoded")
-        if self._stream.codec_context.sample_rate <= 0:
-            raise containers.unreadable("it has no sample rate")
+        self._stream: Any = stream
+        self._is_at_start = True
 
     def _declared_length(self) -> int:
         return int((self._stream.duration or 0) * self._stream.time_base * self.rate)
 
     def _check_length(self, length: int) -> None:
-        """FFmpeg passes over a hole in an MP3 or Ogg file, which only its length then shows."""
+        """FFmpeg passes over a hole in an MP3 or Ogg file, which only the length then shows."""
         declared = self._declared_length()
         if length + _PADDING_SAMPLES >= declared:
             return
@@ -145,7 +145,7 @@ class CompressedRecording:
         if has_header or self._is_plain_ogg:
             if length < 0.99 * declared:
                 raise containers.samples_missing(length, declared)
-            self._warn(f"it has {length:,} of the {declared:,} samples that its header declares.")
+            self._warn(f"it has {length:,} of the {declared:,} samples that it declares.")
 
     def _warn(self, warning: str) -> None:
         """Keep the first sign of damage, as the others follow from it."""
@@ -173,10 +173,6 @@ class CompressedRecording:
         packets: Packets = self._container.demux(self._stream)
         return packets
 
-    def _frames(self, packets: Packets) -> Iterator[Any]:
-        for packet in packets:
-            yield from self._decode(packet)
-
     def _decode(self, packet: Any) -> list[Any]:
         is_frame = self._codec != "mp3" or self._inspect_mp3(packet)
         try:
@@ -188,6 +184,9 @@ class CompressedRecording:
         if frames and frames[0].sample_rate != self.rate:
             raise DataError("the sample rate changes within the file.")
         return frames
+
+    def _count_by_decoding(self, packet: Any) -> int:
+        return sum(frame.samples for frame in self._decode(packet))
 
     def _inspect_mp3(self, packet: Any) -> bool:
         """Whether a packet is one whole frame. Warn if audio may have been lost."""
@@ -236,7 +235,7 @@ class CompressedRecording:
         # Times are measured from a packet that lies past the encoder's delay.
         position = count = 0
         for early in self._from_start():
-            if count := sum(frame.samples for frame in self._decode(early)):
+            if count := self._count_by_decoding(early):
                 position += count
                 if position > count:
                     break
@@ -289,7 +288,7 @@ class CompressedRecording:
             # The first packets are decoded: they show the encoder's delay and a frame's size.
             count = self._foretell(packet, frame_size) if can_seek and decoded_packets > 1 else None
             if count is None:
-                count = sum(frame.samples for frame in self._decode(packet))
+                count = self._count_by_decoding(packet)
                 decoded_packets += count > 0
                 frame_size = max(frame_size, count)
             table.length += count
@@ -305,7 +304,8 @@ class CompressedRecording:
 
     def _foretell(self, packet: Any, frame_size: int) -> int | None:
         """How many samples a packet holds, if that is known without decoding it."""
-        if not packet.size or packet.is_discard or packet.has_sidedata("skip_samples"):
+        is_trimmed = packet.is_discard or packet.has_sidedata("skip_samples")
+        if is_trimmed or packet.is_corrupt or not packet.size:
             return None
         if self._codec == "opus":
             header = bytes(packet)[:2]
@@ -319,15 +319,47 @@ class CompressedRecording:
         return None
 
 
-def _samples(frame: Any) -> Wave:
-    """A decoded frame as float32 ``[channels, N]``."""
-    format, planes, count = frame.format, frame.planes, frame.samples
-    if (dtype := _SAMPLE_TYPES.get(format.name.removesuffix("p"))) is None:
-        raise containers.unreadable(f"its samples are of the type {format.name}")
-    if not format.is_planar:
-        channels = frame.layout.nb_channels
-        return as_float(np.frombuffer(planes[0], dtype, count * channels).reshape(count, -1).T)
-    return as_float(np.array([np.frombuffer(plane, dtype, count) for plane in planes]))
+class _Samples:
+    """Gathers frames as bytes, since making an array of each would cost as much as decoding it."""
+
+    def __init__(self) -> None:
+        self._planes: list[bytearray] = []
+        self._type_name, self._channels, self._count = "", 0, 0
+
+    def append(self, frame: Any) -> None:
+        format, channels = frame.format, frame.layout.nb_channels
+        if not self._planes:
+            self._type_name, self._channels = format.name, channels
+            self._planes = [bytearray() for _ in range(channels if format.is_planar else 1)]
+        elif format.name != self._type_name or channels != self._channels:
+            raise DataError("the channels or the type of the samples change within the file.")
+        self._count += frame.samples
+        check_size(self._count * channels)
+        size = frame.samples * format.bytes * channels // len(self._planes)
+        # Not ``frame.planes``, which in PyAV 17 is too long for eight channels or more.
+        for number, gathered in enumerate(self._planes):
+            plane: Any = AudioPlane(frame, number)
+            gathered += memoryview(plane)[:size]
+
+    def wave(self) -> Wave:
+        """All the samples, as ``[channels, N]``."""
+        if not self._count:
+            return np.empty((0, 0), np.float32)
+        if (dtype := _SAMPLE_TYPES.get(self._type_name.removesuffix("p"))) is None:
+            raise containers.unreadable(f"its samples are of the type {self._type_name}")
+        planes: list[Any] = [np.frombuffer(plane, dtype) for plane in self._planes]
+        return as_float(np.stack(planes) if planes[1:] else planes[0].reshape(-1, self._channels).T)
+
+
+def _without_gaps(packets: Packets) -> Packets:
+    """An Ogg file's packets, unless their times leap, which would put a segment out of place."""
+    end = None
+    for packet in packets:
+        if packet.pts is not None:
+            if end is not None and packet.pts > end + _PADDING_SAMPLES:
+                raise containers.unreadable("a page is missing")
+            end = packet.pts + packet.duration
+        yield packet
 
 
 @contextlib.contextmanager

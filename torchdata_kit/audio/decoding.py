@@ -170,7 +170,7 @@ def _outside(offset: float, recording: Recording) -> DataError:
 
 
 def _chosen(clip: Clip, channels: Wave) -> Wave:
-    if not clip.channels:
+    if not clip.channels or not channels.size:
         return channels
     for number in clip.channels:
         if not 0 <= number < len(channels):

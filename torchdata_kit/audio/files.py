@@ -50,7 +50,7 @@ class ClipFile:
 
     def identity(self) -> tuple[object, ...]:
         """A key for caches, which changes when the file is replaced by another."""
-        ends = self.bytes_at(0, 4096), self.bytes_at(max(self.size - 4096, 0), 4096)
+        ends = self._first_block, self.bytes_at(max(self.size - 4096, 0), 4096)
         return self._place.url, self._offset, self.size, hash(ends)
 
     def bytes_at(self, start: int, count: int) -> bytes:

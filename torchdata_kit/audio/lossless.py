@@ -31,7 +31,7 @@ class LosslessRecording:
     def read(self, start: int, stop: int | None) -> Wave:
         sound, count = self._sound, self.length(stop) - start
         if count <= 0:
-            return np.empty((sound.channels, 0), np.float32)
+            return np.empty((0, 0), np.float32)
         skipped = 0 if sound.seekable() else start  # Such as GSM, which is read from its start.
         check_size((skipped + count) * sound.channels)
         # The same samples, but libsndfile would convert them a few at a time.

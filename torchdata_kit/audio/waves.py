@@ -40,7 +40,8 @@ def mix(channels: Wave) -> Wave:
     """The mean of a clip's channels, ``[channels, N] -> [N]``, after ``check_samples``."""
     check_samples(channels)
     # Much faster than a mean over the channel axis, whose samples lie side by side.
-    return sum(channels[1:], channels[0]) / np.float32(len(channels))
+    mixed: Wave = sum(channels[1:], channels[0]) / np.float32(len(channels))
+    return mixed
 
 
 def channels_cancel(channels: Wave, mixed: Wave) -> bool:
