@@ -201,6 +201,7 @@ def test_a_cut_is_found_behind_many_chunks_and_a_tag_is_not_taken_for_samples():
         *[("WAV", each) for each in ("PCM_U8", "PCM_16", "PCM_24", "DOUBLE", "ULAW", "GSM610")],
         *[(each, "PCM_16") for each in ("FLAC", "AIFF", "AU", "CAF", "NIST", "RF64", "W64")],
         ("FLAC", "PCM_24"),
+        ("SDS", "PCM_16"),
     ],
 )
 def test_what_libsndfile_reads_has_its_samples_exactly(format, subtype):

@@ -35,7 +35,8 @@ class LosslessRecording:
         skipped = 0 if sound.seekable() else start  # Such as GSM, which is read from its start.
         check_size((skipped + count) * sound.channels)
         # The same samples, but libsndfile would convert them a few at a time.
-        dtype = "int16" if sound.subtype == "PCM_16" else "float32"
+        is_int16 = sound.subtype == "PCM_16" and sound.format in ("WAV", "WAVEX", "FLAC")
+        dtype = "int16" if is_int16 else "float32"
         try:
             if start > skipped:
                 sound.seek(start)
