@@ -19,7 +19,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 BENCHMARKS = (
-    *("codec", "scale", "patterns", "sampling", "mel"),
+    *("codec", "scale", "patterns", "sampling", "mel", "decoding"),
     *("peers", "remote", "cache", "merge_splits", "image_pairs"),
 )
 # What `lowest` runs: all that needs no extra, and no test tool beyond the group test-core.
@@ -28,25 +28,19 @@ CORE_TESTS = (
     *("tests/release", "tests/codec/test_dataset.py", "tests/mel/test_dataset.py"),
     "--ignore=tests/storage/test_back_ends.py",
 )
+# Nothing is compiled as it is installed, so each module must be compiled once, when it is used.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 PROGRAMS = "Scripts" if sys.platform == "win32" else "bin"
 
 
 def install(session, python, requirements, *groups):
-    """Install torch and the requirements, and then the dependency groups.
+    """Install torch with pip, which finds a CPU build where there is one, and the rest with uv.
 
-    s3fs takes few releases of fsspec and botocore. Asked for everything at once, pip starts from
-    their newest, and backtracks for many minutes. So the first step settles them for the second.
+    s3fs takes few releases of fsspec and botocore, and pip backtracks over them for many minutes.
     """
-    pip = (python, "-m", "pip")
-    session.run_install(*pip, "install", TORCH, *requirements, silent=True)
-    frozen = session.run_install(*pip, "freeze", silent=True)
-    if frozen is None:  # nox --no-install
-        return
-    found = dict(line.split("==", 1) for line in frozen.splitlines() if "==" in line)
-    settled = [f"{name}=={found[name]}" for name in ("fsspec", "botocore")]
-    settled.append(f"boto3=={found['botocore']}")  # They are released together.
+    session.run_install(python, "-m", "pip", "install", "--no-compile", TORCH, "uv", silent=True)
     tools = nox.project.dependency_groups(PROJECT, *groups)
-    session.run_install(*pip, "install", TORCH, *requirements, *settled, *tools, silent=True)
+    session.run_install(python, "-m", "uv", "pip", "install", *requirements, *tools, silent=True)
 
 
 def run_in_shared_environment(session, *command, **variables):
@@ -87,14 +81,14 @@ def lowest(session):
     if unbounded := [each for each in bounds if ">=" not in each]:
         session.error(f"These requirements have no lower bound: {', '.join(unbounded)}")
     pins = [each.replace(">=", "==") for each in bounds]
-    install(session, "python", ["--only-binary=:all:", *pins, "-e", "."], "test-core")
+    install(session, "python", [*pins, "-e", "."], "test-core")
     session.run(*PYTEST, *(session.posargs or CORE_TESTS))
 
 
 @nox.session
 def demo(session):
     """Pack generated tokens, and load an epoch of them."""
-    session.install(TORCH, ".")
+    install(session, "python", ["."])
     session.run("torchdata-kit", "demo")
 
 
