@@ -17,6 +17,7 @@ from torchdata_kit import (
     pack_codec,
 )
 from torchdata_kit.batching.indices import epoch_indices
+from torchdata_kit.codec import parse_sequence
 
 RAW = CodecConfig(layout="raw")
 
@@ -47,11 +48,12 @@ def test_joined_sources_keep_their_items_and_say_whose_they_are(packs):
     joined, (first, second) = CodecMaskDataset(packs), map(CodecMaskDataset, packs)
     assert joined.groups.tolist() == [0] * 6 + [1] * 4
     assert joined.ids == [*first.ids, *second.ids]
-    assert items_of(joined, [7, 0, 6]) == [
-        *items_of(second, [1]),
-        *items_of(first, [0]),
-        *items_of(second, [0]),
-    ]
+    mixed = items_of(joined, [7, 0, 6])
+    assert mixed[1:2] == items_of(first, [0])
+    for ours, alone in zip(mixed[::2], items_of(second, [1, 0]), strict=True):
+        # A later source has the same clips and texts, but masks of its own.
+        codes = [parse_sequence(item["y"], joined.config)[0].tolist() for item in (ours, alone)]
+        assert (ours["x"], codes[0]) == (alone["x"], codes[1])
     assert joined.table.speaker.isna().tolist() == [False] * 6 + [True] * 4
     assert joined.frames[joined.ordered_indices()].tolist() == sorted(joined.frames)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from torchdata_kit.batching.columns import collate_columns
+from torchdata_kit.batching.columns import OwnCollates, collate_columns
 from torchdata_kit.errors import DataError
 from torchdata_kit.tensors import narrowest_integer
 
@@ -63,7 +63,12 @@ class BuiltBatch(UserList[Item]):
 
 
 class BatchCollate(ABC):
-    """A dataset's ``collate``. A subclass is a small frozen dataclass of settings."""
+    """A dataset's ``collate``. A subclass is a small frozen dataclass of settings.
+
+    Its last field, ``columns``, has the collates that the user gave to single columns.
+    """
+
+    columns: OwnCollates = ()
 
     def __call__(self, items: Iterable[Item]) -> dict[str, Any]:
         batch = items.tensors_for(self) if type(items) is BuiltBatch else None
@@ -72,7 +77,8 @@ class BatchCollate(ABC):
             if not listed:
                 raise DataError("A batch needs at least one item.")
             batch, others = self._join(listed), self._other_keys(listed)
-            batch.update(collate_columns({key: [item[key] for item in listed] for key in others}))
+            columns = {key: [item[key] for item in listed] for key in others}
+            batch.update(collate_columns(columns, self.columns))
         return batch if get_worker_info() is None else WorkerBatch(batch)
 
     @property

@@ -1,6 +1,6 @@
 """The extra columns and arrays that ``columns=`` adds to items and batches."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -9,13 +9,41 @@ import pyarrow as pa
 import torch
 
 from torchdata_kit.batching.collate import DictCollate, PadCollate
+from torchdata_kit.errors import ConfigError
+
+Collate = Callable[[list[Any]], Any]
+Columns = Sequence[str] | Mapping[str, Collate | None]
+"""The ``columns=`` setting: names, or names with a collate of their own."""
+OwnCollates = tuple[tuple[str, Collate], ...]
 
 
-def collate_columns(columns: Mapping[str, list[Any]]) -> dict[str, Any]:
-    """Numbers become a tensor, arrays are padded and gain ``<name>_lens``, the rest is a list."""
+def checked_columns(columns: Columns | None) -> tuple[list[str], OwnCollates]:
+    """The names in the ``columns=`` setting, and those of them that have their own collate."""
+    names = [columns] if isinstance(columns, str) else () if columns is None else columns
+    given = columns.items() if isinstance(columns, Mapping) else ()
+    collates = tuple((name, collate) for name, collate in given if collate is not None)
+    for name, collate in collates:
+        if not callable(collate):
+            raise ConfigError(
+                f"columns[{name!r}] must be a collate such as PadCollate(0), or None, but is "
+                f"{collate!r}."
+            )
+    return list(dict.fromkeys(names)), collates
+
+
+def collate_columns(columns: Mapping[str, list[Any]], own: OwnCollates = ()) -> dict[str, Any]:
+    """Collate each column's values, with its own collate if it has one.
+
+    Otherwise numbers become a tensor, arrays are padded and gain ``<name>_lens``, and the rest
+    stays a list.
+    """
     batch: dict[str, Any] = {}
+    collates = dict(own)
     for name, values in columns.items():
-        if all(issubclass(kind, (Real, np.bool_)) for kind in set(map(type, values))):
+        if name in collates:
+            items = [{name: item_value(value)} for value in values]
+            batch.update(DictCollate({name: collates[name]})(items))
+        elif all(issubclass(kind, (Real, np.bool_)) for kind in set(map(type, values))):
             batch[name] = torch.from_numpy(np.array(values))
         elif all(isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim for value in values):
             batch.update(DictCollate({name: PadCollate()})([{name: value} for value in values]))

@@ -16,7 +16,13 @@ from torch.utils.data import Dataset
 
 from torchdata_kit.batching.bad_items import ErrorPolicy, StandIns
 from torchdata_kit.batching.batch import BatchCollate, BuiltBatch, Item
-from torchdata_kit.batching.columns import Strings, collate_columns, item_value
+from torchdata_kit.batching.columns import (
+    Columns,
+    Strings,
+    checked_columns,
+    collate_columns,
+    item_value,
+)
 from torchdata_kit.batching.fingerprints import Fingerprints, digest, text_digest
 from torchdata_kit.batching.keys import Keys, epoch_keys
 from torchdata_kit.batching.ragged_batch import RaggedBatch
@@ -53,13 +59,12 @@ class BatchedDataset(Dataset[Item], ABC):
 
     collate: BatchCollate
 
-    def __init__(self, split: str | None, columns: Sequence[str], seed: int, on_error: str) -> None:
+    def __init__(self, split: str | None, columns: Columns, seed: int, on_error: str) -> None:
         if split is not None and not isinstance(split, str):
             raise ConfigError(f'split must be a name such as "train", but is {split!r}.')
         self._split = split and split_name(split)
         self._is_training = not _EVALUATION.match(self._split or "")
-        names = [columns] if isinstance(columns, str) else () if columns is None else columns
-        self._columns = list(dict.fromkeys(names))
+        self._columns, self._own_collates = checked_columns(columns)
         self._seed = require_int("seed", seed)
         self._errors = ErrorPolicy(on_error)
 
@@ -161,15 +166,24 @@ class BatchedDataset(Dataset[Item], ABC):
         self,
         sources: Sequence[Source],
         functions: RecordFunctions | None,
-        texts: Sequence[str] = (),
+        needed: Sequence[str] = (),
+        made: Sequence[str] = (),
     ) -> None:
-        """Take the filtered sources, the user's functions and the columns that ``_build`` needs."""
-        for source in sources:
-            if missing := [name for name in self._columns if name not in source.column_names]:
+        """Take the filtered sources, and the user's functions if there are any.
+
+        ``needed`` are the columns that ``_build`` reads. ``made`` are those that it adds to a batch
+        which lacks them, and which ``columns=`` can therefore name.
+        """
+        made = [name for name in made if name not in sources[0].column_names]
+        columns = tuple(
+            name for name in dict.fromkeys([*needed, *self._columns]) if name not in made
+        )
+        may_be_added = functions is not None and functions.transform is not None
+        for source in () if may_be_added else sources:
+            if missing := [name for name in columns if name not in source.column_names]:
                 raise ConfigError(
                     f"{source.name} has no column {missing[0]!r}, only {source.column_names}."
                 )
-        columns = tuple(dict.fromkeys([*texts, *self._columns]))
         self._reader = BatchReader(columns, functions, self._errors)
         self._selection = Selection.of(sources, self._seed)
         for source in sources:
@@ -199,7 +213,7 @@ class BatchedDataset(Dataset[Item], ABC):
         tensors, make_items = self._build(batch, keys)
         columns = {n: batch.columns[n] for n in self._columns if n not in self.collate._keys}
         if columns:
-            tensors.update(collate_columns(columns))
+            tensors.update(collate_columns(columns, self.collate.columns))
 
         def items() -> list[Item]:
             return [

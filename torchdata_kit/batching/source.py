@@ -127,7 +127,13 @@ class PackSource(Source):
         return int(self.needs_scan[self.rows].sum())
 
     def frames(self, rows: Ints) -> NDArray[Any]:
-        return np.asarray(self._places[self._stored_main[0]][rows, -1])
+        return self.lengths(self._stored_main[0], rows)
+
+    def lengths(self, array: str, rows: Ints) -> NDArray[Any]:
+        """How long the last axis of an array is in these rows, or 0 if there is no such array."""
+        if array not in self._places:
+            return np.zeros_like(rows)
+        return np.asarray(self._places[array][rows, -1])
 
     def read(self, rows: Ints, columns: Sequence[str], report: Report) -> RaggedBatch:
         batch = self._read_unchecked(rows, columns)

@@ -54,11 +54,17 @@ class RecordFunctions(ABC):
         if not isinstance(record, Mapping):
             raise ConfigError(f"transform must return the record, but returned {record!r:.80}.")
         try:
-            return {name: stored[name] for name in columns} | self.accepted(dict(record), stored)
+            record = self.accepted(dict(record), stored)
         except LongerItemError:
             raise
         except DataError as error:
             raise BadResultError(f"after the transform, {error}") from None
+        if missing := [name for name in columns if name not in record and name not in stored]:
+            raise ConfigError(
+                f"The source has no column {missing[0]!r}, and the transform did not add it. "
+                f"The record has {list(record)}."
+            )
+        return {name: stored[name] for name in columns if name in stored} | record
 
     def finished(self, record: Record, key: int) -> Record:
         """The record with all that the dataset's kernel needs."""

@@ -1,6 +1,5 @@
 """Batches of masked, delayed codec sequences with their texts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import PadCollate
+from torchdata_kit.batching.columns import Columns, OwnCollates
 from torchdata_kit.batching.copying import pad_integers
 from torchdata_kit.batching.dataset import BatchedDataset, Built, read_only
 from torchdata_kit.batching.keys import Keys, uniforms
@@ -47,6 +47,7 @@ class CodecCollate(BatchCollate):
     audio_pad_token: int
     text_width: int | None
     audio_width: int | None
+    columns: OwnCollates = ()
 
     _keys = ("x", "x_len", "y", "y_len")
 
@@ -69,7 +70,8 @@ class CodecMaskDataset(BatchedDataset):
     Args:
         source: a pack, a corpus (its folder or a ``TextCorpus``), records, or a list of these.
         spans: ``spans(record, rng) -> [(start, end), ...]``, in place of the random spans.
-        columns: columns, or further arrays of a pack, to add to items and batches.
+        columns: columns, or further arrays of a pack, to add to items and batches. A mapping gives
+            each its own collate.
         transform: ``transform(record, rng)`` returns the record, changed before it is masked.
         seed: with the epoch and an item's position, it decides the item's masks.
         on_error: ``"skip"`` leaves a bad item out of its batch, and logs it.
@@ -86,7 +88,7 @@ class CodecMaskDataset(BatchedDataset):
         config: CodecConfig = CodecConfig(),  # noqa: B008 (it is frozen)
         *,
         spans: SpanFunction | None = None,
-        columns: Sequence[str] = (),
+        columns: Columns = (),
         transform: Transform | None = None,
         seed: int = 0,
         on_error: str = "raise",
@@ -119,7 +121,7 @@ class CodecMaskDataset(BatchedDataset):
         if not config.dynamic_batching:
             self._width = int(self._widths(self.frames).max())
         pads = config.text_pad_token, config.audio_pad_token
-        self.collate = CodecCollate(*pads, text_width, self._width)
+        self.collate = CodecCollate(*pads, text_width, self._width, self._own_collates)
         self._load_kernels()
 
     @property

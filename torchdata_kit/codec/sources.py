@@ -158,7 +158,7 @@ class PackedCodes(PackSource, CodecSource):
         return self._known_bad_items
 
     def text_lengths(self, rows: Ints, errors: ErrorPolicy) -> NDArray[Any]:
-        return self._places["text"][rows, -1] if "text" in self._places else np.zeros_like(rows)
+        return self.lengths("text", rows)
 
     def _read_unchecked(self, rows: Ints, columns: Sequence[str]) -> RaggedBatch:
         batch = super()._read_unchecked(rows, columns)

@@ -1,7 +1,6 @@
 """SSR-Speech's ``dataset`` class, on ``CodecMaskDataset``."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,7 @@ class dataset(CodecMaskDataset):
         self.args, self.split = args, split
         self.lengths_list: list[int] = self.frames.tolist()
         self.phn2num = self.vocab
-        self.collate = _SkippingCollate(*astuple(self.collate))
+        self.collate = _SkippingCollate(**vars(self.collate))
 
         exp_dir = getattr(args, "exp_dir", None)
         if exp_dir and self.vocab:

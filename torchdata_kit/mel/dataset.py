@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from torchdata_kit.batching.aligned import Alignment
 from torchdata_kit.batching.batch import BatchCollate, Item
 from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollate
+from torchdata_kit.batching.columns import Columns, OwnCollates, checked_columns
 from torchdata_kit.batching.dataset import BatchedDataset, Built
 from torchdata_kit.batching.keys import Keys, uniforms
 from torchdata_kit.batching.padding import collate_crops
@@ -32,6 +34,8 @@ from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tensors import Ints, loads_safely
 
+DROPPED = "caption_dropped"
+
 # Silence in Make-An-Audio's mels, for files whose recipe nobody named.
 _USUAL_SILENCE = -5.0
 _HEADERS_FOR_A_REPR = 1000
@@ -43,6 +47,7 @@ class MelCollate(BatchCollate):
     """Items become ``{"mel": [B, n_mels, W], "mel_lens": [B]}`` and lists of their strings."""
 
     mels: LengthCollate
+    columns: OwnCollates = ()
 
     _keys = ("mel", *TEXTS)
 
@@ -67,12 +72,14 @@ class MelSpecDataset(BatchedDataset):
         max_frames: longer items are cut, from their ``"start"`` or at ``"random"`` (``crop``).
         caption_dropout: the chance that both captions become ``""``.
         path_map: moves prefixes of a manifest's paths: ``{"/old": "/new"}``.
-        columns: columns, or further arrays of a pack, to add to items and batches.
+        columns: columns, or further arrays of a pack, to add to items and batches. A mapping gives
+            each its own collate. ``caption_dropped`` says which captions were dropped.
         transform: ``transform(record, rng)`` returns the record, with its ``mel`` or ``audio``.
         seed: with the epoch and an item's position, it decides the item's crop and dropout.
         on_error: ``"skip"`` leaves a bad item out of its batch, and logs it.
         cache: where a remote pack's shards are kept.
         verify: compare each item of a pack with its CRC-32, every time that it is read.
+        aligned: further arrays whose last axis is time, which are cropped with the mel.
     """
 
     def __init__(
@@ -87,16 +94,19 @@ class MelSpecDataset(BatchedDataset):
         caption_dropout: float = 0.0,
         valid_size: int = 100,
         path_map: PathMap = None,
-        columns: Sequence[str] = (),
+        columns: Columns = (),
         transform: Transform | None = None,
         seed: int = 0,
         on_error: str = "raise",
         cache: Cache | None = None,
         storage_options: StorageOptions = None,
         verify: bool = False,
+        aligned: Sequence[str] = (),
     ) -> None:
         super().__init__(split, columns, seed, on_error)
         check_function("transform", transform, "record")
+        aligned = checked_columns(aligned)[0]
+        self._columns += [name for name in aligned if name not in self._columns]
         if collate is not None and not (
             isinstance(collate, LengthCollate) and collate.axis in (-1, 1)
         ):
@@ -123,11 +133,12 @@ class MelSpecDataset(BatchedDataset):
         self._recipe = _shared_recipe(sources)
         _check_bands(sources)
         functions = MelFunctions(transform, MelExpectation(self._recipe))
-        self._use(sources, None if transform is None else functions, TEXTS)
+        self._use(sources, None if transform is None else functions, TEXTS, [DROPPED])
+        self._alignment = Alignment.of(aligned, sources, self._recipe and self._recipe.hop_length)
         silence = self._recipe.silence if self._recipe else _USUAL_SILENCE
         self._mels: LengthCollate = collate or PadCollate(silence)
         self._mels._check([], torch.float32)
-        self.collate = MelCollate(self._mels)
+        self.collate = MelCollate(self._mels, self._own_collates)
         self._load_kernels(any(isinstance(source, FileSource) for source in sources))
 
     @property
@@ -176,15 +187,13 @@ class MelSpecDataset(BatchedDataset):
         self, batch: RaggedBatch, keys: Keys, max_frames: int | None, dropout: float
     ) -> Built:
         # An item's first random number decides its dropout, and the second where it is cropped.
-        mels, texts = batch.arrays["mel"], {name: batch.columns[name] for name in TEXTS}
+        mels, texts = batch.arrays["mel"], drop_captions(batch, keys, dropout)
         lengths = np.minimum(mels.lengths, max_frames) if max_frames else mels.lengths
         starts = np.zeros(len(keys), np.int64)
         if self._crops_at_random:
             starts[:] = uniforms(keys, 1, 1)[:, 0] * (mels.lengths - lengths + 1)
-        if dropout:
-            kept = (uniforms(keys, 0, 1)[:, 0] >= dropout).tolist()
-            for name in ("caption", "struct_caption"):
-                texts[name] = [text * keep for text, keep in zip(texts[name], kept, strict=True)]
+        if self._alignment.rates:
+            starts = self._alignment.crop(batch.columns, mels.lengths, starts, lengths)
 
         def items() -> list[Item]:
             # Each is a copy, so that keeping an item keeps no file and no batch.
@@ -197,6 +206,18 @@ class MelSpecDataset(BatchedDataset):
 
         mel, mel_lens = collate_crops(self._mels, mels, starts, lengths)
         return {"mel": mel, "mel_lens": mel_lens, **texts}, items
+
+
+def drop_captions(batch: RaggedBatch, keys: Keys, dropout: float) -> dict[str, list[str]]:
+    """A batch's three texts, of which some captions are now ``""``. The batch notes which."""
+    texts = {name: batch.columns[name] for name in TEXTS}
+    dropped = (uniforms(keys, 0, 1)[:, 0] < dropout).tolist() if dropout else [False] * len(keys)
+    batch.columns.setdefault(DROPPED, dropped)
+    for name in ("caption", "struct_caption") if dropout else ():
+        texts[name] = [
+            "" if drop else text for text, drop in zip(texts[name], dropped, strict=True)
+        ]
+    return texts
 
 
 def _check_bands(sources: Sequence[MelSource]) -> None:
