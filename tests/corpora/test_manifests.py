@@ -1,10 +1,12 @@
+import math
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from tests.mel.data import expected_items, items_of, make_mel, make_rows, npy, tsv
-from tests.support.files import AS_SAVED, put
-from torchdata_kit import ConfigError, DataError, MelSpecDataset
+from tests.mel.data import expected_items, items_of, make_mel, make_rows, npy, tsv, write_data
+from tests.support.files import AS_SAVED, contents, put
+from torchdata_kit import ConfigError, DataError, MelSpecDataset, pack_mels
 
 FORMS = {
     **AS_SAVED,
@@ -144,3 +146,18 @@ def test_a_single_clip_is_not_taken_for_a_manifest(manifest):
 def test_records_are_sent_to_the_packer():
     with pytest.raises(ConfigError, match="pack_mels"):
         MelSpecDataset([{"mel": make_mel(0)}])
+
+
+def test_a_manifest_and_a_pack_open_for_someone_who_may_only_get_objects(s3_folder, proxy):
+    manifest = write_data(s3_folder, 3, 3)
+    pack = pack_mels(manifest, f"{s3_folder}/pack").dest
+    names = {"data.tsv", *contents(pack), *contents(f"{s3_folder}/mels")}
+
+    def is_forbidden(request):
+        return request.path.rpartition("/")[2] not in names or "data.tsv/" in request.path
+
+    proxy.fail(403, math.inf, is_forbidden)
+    for source in (manifest, pack):
+        assert items_of(MelSpecDataset(source)) == expected_items(range(3))
+    with pytest.raises(PermissionError):
+        MelSpecDataset(f"{s3_folder}/other.tsv")

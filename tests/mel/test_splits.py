@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 from tests.mel.data import expected_items, items_of, make_mel, make_rows, npy, tsv, write_data
 from tests.support.files import put
-from torchdata_kit import DataError, MelSpecDataset, merge_packs, pack_mels
+from torchdata_kit import (
+    CodecConfig,
+    CodecMaskDataset,
+    DataError,
+    MelSpecDataset,
+    merge_packs,
+    pack_codec,
+    pack_mels,
+)
 from torchdata_kit.corpora import paths
 
 
@@ -129,3 +137,18 @@ def test_merged_packs_split_as_their_joined_rows_do(manifest, tmp_path):
     merge_packs(packs, tmp_path / "both")
     expected = [*captions(manifest, "train", valid_size=3), "other"]
     assert captions(tmp_path / "both", "train", valid_size=3) == expected
+
+
+@pytest.mark.parametrize("asked", ["Dev", "dev", "DEV"])
+def test_a_split_is_found_in_any_case_in_every_kind(manifest, stored, tmp_path, monkeypatch, asked):
+    manifest.write_bytes(tsv(pd.DataFrame(make_rows(3)).assign(split=["Dev", "train", "dev"])))
+    assert captions(stored(manifest), asked) == ["sound 0", "sound 2"]
+
+    records = [{"id": name, "codes": [[1] * 200] * 4, "split": name} for name in ("Dev", "train")]
+    assert pack_codec(records, tmp_path / "new").splits == {"dev": 1, "train": 1}
+    with monkeypatch.context() as patch:  # Release 0.1 stored the name as it was written.
+        patch.setattr("torchdata_kit.pack.rows.split_name", str)
+        assert pack_codec(records, tmp_path / "old").splits == {"Dev": 1, "train": 1}
+    for pack in ("new", "old"):
+        config = CodecConfig(text_min_length=0)
+        assert CodecMaskDataset(tmp_path / pack, asked, config).ids == ["Dev"]

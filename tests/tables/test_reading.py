@@ -4,6 +4,7 @@ import json
 import tracemalloc
 
 import pandas as pd
+import pyarrow.json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -220,3 +221,15 @@ def test_a_damaged_file_is_read_or_is_a_data_error(form, start, cut, junk):
         return
     table.arrow.validate(full=True)
     assert table.lines is None or len(table.lines) == len(table.arrow)
+
+
+@pytest.mark.parametrize("line", ["null", "  null"])
+def test_a_null_line_is_refused_even_if_arrow_takes_it_for_a_row(monkeypatch, line):
+    read_json = pyarrow.json.read_json
+
+    def as_arrow_15(file, *options):
+        return read_json(io.BytesIO(file.read().replace(b"null", b"{}")), *options)
+
+    monkeypatch.setattr(pyarrow.json, "read_json", as_arrow_15)
+    with pytest.raises(DataError, match="line 301: each line must be one JSON object"):
+        read('{"mel_path": "a"}\n' * 300 + line)

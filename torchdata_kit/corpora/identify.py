@@ -10,7 +10,7 @@ from torchdata_kit.errors import ConfigError
 from torchdata_kit.pack.opening import is_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.storage.location import Location, StorageOptions
-from torchdata_kit.storage.reading import listing
+from torchdata_kit.storage.reading import is_file, listing
 
 Form = Literal["pack", "text corpus", "manifest", "records"]
 
@@ -25,12 +25,7 @@ def identify(source: Any, options: StorageOptions) -> tuple[Form, Any]:
     if isinstance(source, TextCorpus):
         return "text corpus", as_corpus(source, options)
     if isinstance(source, (str, os.PathLike, Location, Pack)):
-        location = pack_location(source, options)
-        if is_pack(location):
-            return "pack", location
-        if _is_text_corpus(listing(location)):
-            return "text corpus", as_corpus(location, options)
-        return "manifest", location
+        return _identify_location(pack_location(source, options))
     # No DataFrame can exist before someone has imported pandas.
     if isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ())):
         return "manifest", source
@@ -59,6 +54,19 @@ def as_manifest(form: Form, source: Any) -> Any:
     if form == "pack":
         raise ConfigError(f"{source} is a pack, not a manifest. Open it with MelSpecDataset.")
     return corpus_root(source) if form == "text corpus" else source
+
+
+def _identify_location(location: Location) -> tuple[Form, Any]:
+    try:
+        if is_pack(location):
+            return "pack", location
+        if _is_text_corpus(listing(location)):
+            return "text corpus", as_corpus(location, location.options)
+    except PermissionError:
+        # To someone who may read but not list, S3 says "forbidden" of all that does not exist.
+        if not is_file(location):
+            raise
+    return "manifest", location
 
 
 def _is_text_corpus(entries: Mapping[str, int | None]) -> bool:

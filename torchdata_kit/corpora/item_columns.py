@@ -27,7 +27,7 @@ def item_rows(rows: pa.Table, names: pa.ChunkedArray) -> pa.Table:
     splits = pa.nulls(len(rows), TEXT)
     if "split" in rows.column_names:
         written = as_text(rows["split"]).combine_chunks().dictionary_encode()
-        usual = [split_name(name.lower()) or None for name in written.dictionary.to_pylist()]
+        usual = [split_name(name) or None for name in written.dictionary.to_pylist()]
         splits = pa.array(usual, TEXT).take(written.indices)
     names = as_text(names)
     own = {

@@ -187,10 +187,8 @@ def staged_index(pack: Location, index: File) -> Location:
 
 
 def split_name(split: str) -> str:
-    """The usual spelling of a split."""
-    if split.lower() in ("val", "valid", "validation"):
-        return "validation"
-    return split.lower() if split.lower() in ("train", "test") else split
+    """The one spelling of a split: in lower case, with "validation" for "val" and "valid"."""
+    return "validation" if split.lower() in ("val", "valid") else split.lower()
 
 
 def checksum(pieces: Iterable[bytes | memoryview]) -> tuple[int, int]:

@@ -119,9 +119,15 @@ def split_positions(splits: pa.ChunkedArray) -> NDArray[np.int64]:
 
 
 def rows_of_split(splits: pa.ChunkedArray, split: str | None) -> NDArray[np.int64]:
-    """The numbers of the rows in a split. ``None`` gives the rows that are in none."""
-    chosen = splits.is_null() if split is None else pc.equal(splits, split).fill_null(False)
-    return np.flatnonzero(chosen.to_numpy())
+    """The numbers of the rows in a split. ``None`` gives the rows that are in none.
+
+    Any spelling of the split counts, since older packs of codes kept names such as ``Dev``.
+    """
+    if split is None:
+        return np.flatnonzero(splits.is_null().to_numpy())
+    written = pc.unique(splits).drop_null().to_pylist()
+    spellings = [name for name in written if split_name(name) == split_name(split)]
+    return np.flatnonzero(pc.is_in(splits, pa.array(spellings, splits.type)).to_numpy())
 
 
 def split_sizes(splits: pa.ChunkedArray) -> dict[str, int]:

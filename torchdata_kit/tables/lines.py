@@ -72,6 +72,11 @@ class Lines:
             return np.arange(len(self))
         return np.flatnonzero(~self.matching(rf"[\s\x{{a0}}\x1a{re.escape(blanks)}]*"))
 
+    def all_start_with(self, character: str, among: Indices) -> bool:
+        """Whether each of these lines starts with an ASCII character, perhaps after blanks."""
+        others = among[np.frombuffer(self.data, np.uint8)[self.starts[among]] != ord(character)]
+        return bool(self.matching(rf"\s*{re.escape(character)}.*", others).all())
+
     def block_size(self) -> int:
         """A size of block in which Arrow's parsers always find a whole line."""
         return max(4 << 20, 2 * int(np.diff(self.starts).max()))

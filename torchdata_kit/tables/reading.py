@@ -152,7 +152,8 @@ def _from_parquet(data: bytes, where: str) -> Table:
 def _from_json_lines(lines: Lines) -> Table:
     homes = lines.filled()
     table = _json_rows(lines, homes[:_JSON_SAMPLE_ROWS].tolist())
-    if len(table) < len(homes):
+    # Arrow 15 takes a line such as `null` for a row.
+    if len(table) < len(homes) and lines.all_start_with("{", homes):
         # With the first rows' types, Arrow neither takes a caption for a date nor nests deeper.
         with contextlib.suppress(pa.ArrowException):
             table = pyarrow.json.read_json(
