@@ -242,9 +242,11 @@ def test_a_state_from_other_data_or_another_seed_is_refused(changes, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: {**state, "version": 2}, "version 2.*Upgrade"),
+        (lambda state: {**state, "version": 3}, "version 3.*Upgrade"),
         (lambda state: {**state, "epoch": -1}, "epoch must be at least 0"),
-        (lambda state: {**state, "legs": [{"steps": 3}]}, "not a loader state"),
+        (lambda state: {**state, "legs": '[{"steps": 3}]'}, "not a loader state"),
+        (lambda state: {**state, "legs": state["legs"][:-9]}, "not a loader state"),
+        (lambda state: {**state, "fingerprint": "[]"}, "not a loader state"),
         (lambda state: {**state, "legs": 3}, "not a loader state"),
         (lambda state: {"loader": state}, "not a loader state"),
         (json.dumps, "not a loader state"),

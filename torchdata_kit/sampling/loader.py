@@ -2,15 +2,20 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from functools import cached_property
 from typing import Any, TypeVar
 
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Dataset
 
 from torchdata_kit.batching.dataset import BatchedDataset
+from torchdata_kit.batching.fingerprints import Fingerprints
 from torchdata_kit.errors import ConfigError
+from torchdata_kit.sampling.identity import holds_our_dataset, identify, require_same_items
 from torchdata_kit.sampling.items import Items
+from torchdata_kit.sampling.progress import Pass
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler, progress_of
 from torchdata_kit.sampling.state import decode, encode
+from torchdata_kit.sampling.world import is_first_rank
 
 Item = TypeVar("Item")
 
@@ -24,6 +29,8 @@ class ResumableLoader(DataLoader[Item]):
 
     ``batch_sampler`` is a ``DDPIndexBatchSampler``, and other keywords are ``DataLoader``'s. For
     this library's datasets, ``collate_fn`` defaults to ``dataset.collate``.
+
+    Neither ``next(iter(loader))`` during a pass, nor a pass over the sampler, moves the position.
     """
 
     batch_sampler: DDPIndexBatchSampler
@@ -48,6 +55,8 @@ class ResumableLoader(DataLoader[Item]):
             options.setdefault("collate_fn", dataset.collate)
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
         self._index_source = _IndexSource()
+        self._warned_of_settings = False
+        self._progress.has_loader = True
 
     @property
     def steps_left(self) -> int:
@@ -60,21 +69,57 @@ class ResumableLoader(DataLoader[Item]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch received: small, JSON-safe, and good for any rank."""
-        return encode(self._progress.reached, self._progress.planner)
+        return encode(self._progress.reached, self._progress.planner, self._fingerprints)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state. Under another world size or budget, the rest is planned again."""
-        self._progress.restore(decode(state_dict, self._progress.planner))
+        position, saved = decode(state_dict, self._progress.planner)
+        if saved and self._fingerprints:
+            require_same_items(saved, self._fingerprints)
+            if saved.settings != self._fingerprints.settings:
+                self._warn_of_other_settings()
+        self._progress.restore(position)
 
     def __len__(self) -> int:
         return len(self.batch_sampler)
 
     # A generator, so that workers start at the first batch: Lightning calls set_epoch after iter().
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self._index_source.batches = current = self._progress.begin()
-        for batch in super().__iter__():
-            current.count()
-            yield batch
+        progress = self._progress
+        current = progress.begin(by_loader=True)
+        try:
+            if progress.running is None:
+                progress.claim(current)
+            for batch in self._load(current):
+                current.count()
+                yield batch
+                progress.claim(current)  # It is asked for more, so it is no peek.
+        finally:
+            progress.release(current)
+
+    def _load(self, current: Pass) -> Iterator[Any]:
+        """The batches of a pass. If a peek borrows the persistent workers, they start again."""
+        while True:
+            self._index_source.batches = current
+            for batch in super().__iter__():
+                yield batch
+                if self.persistent_workers and self._index_source.batches is not current:
+                    break
+            else:
+                return
+
+    @cached_property
+    def _fingerprints(self) -> Fingerprints | None:
+        return identify(self.dataset)
+
+    def _warn_of_other_settings(self) -> None:
+        if not self._warned_of_settings and is_first_rank(self._progress.rank):
+            self._warned_of_settings = True
+            warnings.warn(
+                "This state was saved with another seed or config of the dataset. The same items "
+                "will come, but with other masks or crops than in an unbroken run.",
+                stacklevel=3,
+            )
 
     @property
     def _index_sampler(self) -> Iterable[list[int]]:
@@ -109,18 +154,10 @@ def _check_dataset(dataset: object, items: Items) -> None:
                 "items with main_indices.",
                 stacklevel=3,
             )
-    if not isinstance(dataset, BatchedDataset) and _reads_epoch(dataset):
+    if not isinstance(dataset, BatchedDataset) and holds_our_dataset(dataset):
         warnings.warn(
             f"{type(dataset).__name__} hides the epoch from the dataset inside it, so a resumed "
             "run has the same items but other masks. Use dataset.select(...), or give the dataset "
             "a list of sources.",
             stacklevel=3,
         )
-
-
-def _reads_epoch(dataset: object) -> bool:
-    if isinstance(dataset, Subset):
-        return _reads_epoch(dataset.dataset)
-    if isinstance(dataset, ConcatDataset):
-        return any(map(_reads_epoch, dataset.datasets))
-    return isinstance(dataset, BatchedDataset)

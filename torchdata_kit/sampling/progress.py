@@ -1,9 +1,19 @@
-"""Where a run stands: where its next pass starts, and how far the latest has come."""
+"""Where a run stands: where its next pass starts, and how far the running one has come.
+
+Only one pass at a time moves the position. Of a sampler on its own, that is any pass. Once a
+``ResumableLoader`` drives the sampler, it is the loader's running pass, and others only look:
+
+    a pass over the sampler itself            never moves the position
+    a loader's pass beside its running one    is a peek, until it is asked for a second batch.
+                                              Then it is a restart, and replaces the running pass
+"""
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 from torchdata_kit.batching.indices import index_batch
+from torchdata_kit.errors import ConfigError
 from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.planner import Planner
 from torchdata_kit.sampling.state import Position
@@ -19,15 +29,21 @@ class Progress:
     start: Position  # of the next pass
     reached: Position  # by the latest pass: what a state saves
     selected: bool  # set_epoch chose `start`
-    _restored: bool  # load_state_dict gave `start`
+    _restored: Position | None  # what load_state_dict gave, until the run moves on from it
     _peeks: int  # passes that may still begin at `start` without a warning
 
     def __init__(self, planner: Planner, rank: int, world_was_given: bool) -> None:
         self.planner, self.rank, self._world_was_given = planner, rank, world_was_given
+        self.has_loader = False  # a ResumableLoader drives the sampler
+        self.running: Pass | None = None  # the loader's pass that moves the position
         self._automatic = True  # until set_epoch is called, a finished epoch leads to the next
         self._resized = False  # a state came from other settings, and no pass has completed since
         self.reached = Position(0)
         self._start_at(self.reached)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Nobody iterates the running pass of a copy, so a copy has none."""
+        return {**vars(self), "running": None}
 
     def select(self, epoch: int, step: int) -> None:
         """Choose where passes start. A restored position in that epoch stays."""
@@ -39,85 +55,139 @@ class Progress:
                 "docs/distributed.md for the hook that prevents it.",
                 stacklevel=3,
             )
-        keep = self._restored and epoch == self.start.epoch and step == 0
-        self.reached = self.start if keep else Position(epoch, step)
-        self._start_at(self.reached, selected=True, restored=keep)
-        self._automatic = False
+        restored = self._restored
+        if restored and (epoch != restored.epoch or step > 0):
+            restored = None
+        self.reached = restored or Position(epoch, step)
+        self._start_at(self.reached, selected=True, restored=restored)
+        self._automatic, self.running = False, None
 
     def restore(self, position: Position) -> None:
         """Start passes at a saved position."""
-        self._plan(position)  # A state that cannot be replayed fails here, and changes nothing.
-        self.reached, self._resized = position, bool(position.segments)
-        self._start_at(position, restored=True)
+        self.plan(position)  # A state that cannot be replayed fails here, and changes nothing.
+        if self.running and position != self.running.start:
+            self.running.replaced = True
+        self.reached, self._resized, self.running = position, bool(position.segments), None
+        self._start_at(position, restored=position)
 
-    def begin(self) -> "Pass":
-        """Start a pass."""
+    def begin(self, *, by_loader: bool = False) -> "Pass":
+        """Start a pass. A loader's moves the position only once it is given to ``claim``."""
         if not self._world_was_given:
             refuse_changed_world(self.planner.settings.num_replicas)
-        if self._restored and not self.selected and self.is_end(self.start):
-            self._start_at(Position(self.start.epoch + 1))
-        if self._peeks == 0 and self.planner.settings.shuffle:
-            warnings.warn(
-                f"Epoch {self.start.epoch} is starting again, with the same order and masks. Call "
-                "set_epoch before every epoch, or else never call it and finish every pass.",
-                stacklevel=3,
+        start = self.start
+        if start == self._restored and not self.selected and self.is_end(start):
+            start = Position(start.epoch + 1)
+        if self.running is None:
+            self._warn_if_repeated(start.epoch, only_looks=self.has_loader and not by_loader)
+        if by_loader or not self.has_loader:
+            self.start = start
+        current = Pass(self, start)
+        if not self.has_loader:
+            current.record()
+        return current
+
+    def claim(self, current: "Pass") -> None:
+        """Make a loader's pass the running one, unless the run has moved on without it."""
+        if current.replaced and not current.done:
+            raise ConfigError(
+                f"This pass over the loader stood at step {current.position.step} of epoch "
+                f"{current.position.epoch} when another pass, or load_state_dict, replaced it. "
+                "The loader's state no longer follows it, so start a new pass. To look at batches "
+                "during a pass, use next(iter(loader)), or a second loader with its own sampler."
             )
-        self._peeks = max(self._peeks - 1, 0)
-        return Pass(self, self._plan(self.start))
+        if current is self.running or current.completed or current.start != self.start:
+            return
+        if self.running:
+            self.running.replaced = True
+        self.running = current
+        current.record()
+
+    def release(self, current: "Pass") -> None:
+        """Note that a loader's pass has ended, or has been left."""
+        if self.running is current:
+            self.running = None
 
     def complete(self) -> None:
-        """End a pass. The next is a whole epoch."""
+        """End an epoch. The next pass is a whole one."""
         self._start_at(Position(self.start.epoch + self._automatic))
         self._resized = False
         if not self._automatic:
             self._peeks = 0
 
+    def plan(self, position: Position) -> Plan:
+        """The plan whose steps a position counts."""
+        return self.planner.plan(position.epoch, position.segments)
+
     def steps_left(self, position: Position) -> int:
         """The steps that this rank has from a position to the end of its epoch."""
-        return max(self._plan(position).steps(self.rank) - position.step, 0)
+        return max(self.plan(position).steps(self.rank) - position.step, 0)
 
     def is_end(self, position: Position) -> bool:
         """Whether its epoch has no step left for any rank."""
-        return position.step >= self._plan(position).steps()
+        return position.step >= self.plan(position).steps()
 
-    def _start_at(self, start: Position, *, selected: bool = False, restored: bool = False) -> None:
+    def _warn_if_repeated(self, epoch: int, only_looks: bool) -> None:
+        if self._peeks == 0 and self.planner.settings.shuffle:
+            cause = " Only its ResumableLoader moves this sampler on." if only_looks else ""
+            warnings.warn(
+                f"Epoch {epoch} is starting again, with the same order and masks.{cause} Call "
+                "set_epoch before every epoch, or else never call it and finish every pass.",
+                stacklevel=4,
+            )
+        self._peeks = max(self._peeks - 1, 0)
+
+    def _start_at(
+        self, start: Position, *, selected: bool = False, restored: Position | None = None
+    ) -> None:
         self.start, self.selected, self._restored, self._peeks = start, selected, restored, PEEKS
-
-    def _plan(self, position: Position) -> Plan:
-        return self.planner.plan(position.epoch, position.segments)
 
 
 class Pass:
-    """One rank's batches, from where its progress starts to the end of that epoch."""
+    """One rank's batches, from a position to the end of its epoch."""
 
-    def __init__(self, progress: Progress, plan: Plan) -> None:
-        self._progress, self._plan = progress, plan
-        self.position = self._start = progress.start
-        self._end = plan.steps(progress.rank)
-        self._move(self._start.step)
+    def __init__(self, progress: Progress, start: Position) -> None:
+        self._progress, self._plan = progress, progress.plan(start)
+        self._step, self._end = start.step, self._plan.steps(progress.rank)
+        self.start = start
+        self.replaced = False  # it was running, until a later pass or a loaded state took over
+        self.completed = False  # it has moved the run past its last batch
+
+    @property
+    def done(self) -> bool:
+        """Whether every batch has been received."""
+        return self._step >= self._end
+
+    @property
+    def position(self) -> Position:
+        """Where the batches received so far lead. All ranks end an epoch at the same position."""
+        step = self._plan.steps() if self.done else self._step
+        return Position(self.start.epoch, step, self.start.segments)
 
     def __iter__(self) -> Iterator[list[int]]:
-        progress, epoch = self._progress, self._start.epoch
-        for step in range(self._start.step, self._end):
-            if progress.selected and progress.start != self._start:
+        """The batches that have not been received yet."""
+        progress, plan = self._progress, self._plan
+        for step in range(self._step, self._end):
+            if progress.selected and progress.start != self.start:
                 warnings.warn(
                     f"set_epoch({progress.start.epoch}) came after this pass began, so it goes on "
-                    f"in epoch {epoch}. Call set_epoch before iter(), or use ResumableLoader, "
-                    "which Lightning needs in order to resume.",
+                    f"in epoch {self.start.epoch}. Call set_epoch before iter(), or use "
+                    "ResumableLoader, which Lightning needs in order to resume.",
                     stacklevel=1,
                 )
-            indices, copy = self._plan.contents(*self._plan.dealt(step, progress.rank))
-            yield index_batch(indices, epoch, copy)
+            indices, copy = plan.contents(*plan.dealt(step, progress.rank))
+            yield index_batch(indices, self.start.epoch, copy)
 
     def count(self) -> None:
-        """Record that one more batch has been received."""
-        self._move(self.position.step + 1)
+        """Note that one more batch has been received."""
+        self._step += 1
+        progress = self._progress
+        if progress.running is self or not progress.has_loader:
+            self.record()
 
-    def _move(self, step: int) -> None:
-        done = step >= self._end
-        epoch, _, segments = self._start
-        self.position = Position(epoch, self._plan.steps() if done else step, segments)
-        if self._progress.start == self._start:  # Otherwise the run has moved on without us.
+    def record(self) -> None:
+        """Move the run to this pass's position, unless it has moved on without this pass."""
+        if self._progress.start == self.start:
             self._progress.reached = self.position
-            if done:
+            if self.done:
+                self.completed = True
                 self._progress.complete()

@@ -176,7 +176,7 @@ class _SamplerIterator(Iterator[list[int]]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         progress = self._progress
         chosen = progress.start.epoch if progress.selected else None
-        position = decode(state, progress.planner)
+        position, _ = decode(state, progress.planner)
         progress.restore(position)
         self._pass = self._batches = None
         # StatefulDataLoader holds a state back until iter(), so the loop's set_epoch came first.

@@ -40,6 +40,12 @@ def find_world(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
     return num_replicas, int(rank)
 
 
+def is_first_rank(rank: int) -> bool:
+    """Whether this process is the one to warn. Tensor-parallel peers share a sampler's rank."""
+    group = process_group()
+    return (group[1] if group else rank) == 0
+
+
 def process_group() -> tuple[int, int] | None:
     """The world size and rank according to ``torch.distributed``, if it is initialised."""
     if dist.is_available() and dist.is_initialized():
