@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from hypothesis import strategies as st
 
-from torchdata_kit import DDPIndexBatchSampler
+from torchdata_kit import ConfigError, DDPIndexBatchSampler
 
 
 def speech_lengths(count, seed=0):
@@ -34,6 +34,22 @@ def tagged(batches):
     return [[(int(i), i.epoch, i.repeat) for i in batch] for batch in batches]
 
 
+def with_texts(frames, seed=1):
+    """``[items, 2]`` frames and text lengths, at a speaking rate that varies by 18%."""
+    rates = 0.3 * np.random.default_rng(seed).lognormal(0, 0.18, len(frames))
+    return np.stack([frames, np.ceil(frames * rates).astype(int)], 1)
+
+
+def next_fit(lengths, row_length):
+    """The rows that items fill, if one that does not fit a row starts the next."""
+    rows = [[]]
+    for length in lengths:
+        if sum(rows[-1]) + length > row_length:
+            rows.append([])
+        rows[-1].append(length)
+    return rows
+
+
 @dataclass(frozen=True)
 class Case:
     lengths: list
@@ -42,19 +58,31 @@ class Case:
     groups: list | None
     weights: dict | None
     seed: int
+    second: list | None = None  # lengths on a second axis
     ranks: int = 1
     batch_size: int | None = None
     max_tokens: float | None = None
     shuffle: bool = True
     drop_last: bool = False
     even_steps: bool = True
+    row_length: int | None = None
+
+    @property
+    def fixed(self):
+        """Whether batches have the same shapes in every epoch."""
+        return not (self.second or self.row_length)
 
     def samplers(self):
-        return all_ranks(
-            self.ranks,
+        return [self.sampler(rank) for rank in range(self.ranks)]
+
+    def sampler(self, rank):
+        lengths = list(zip(self.lengths, self.second, strict=True)) if self.second else self.lengths
+        return DDPIndexBatchSampler(
             None if self.form == "lengths" else self.selected,
             self.batch_size,
-            lengths=None if self.form == "indices" else self.lengths,
+            self.ranks,
+            rank,
+            lengths=None if self.form == "indices" else lengths,
             max_tokens=self.max_tokens,
             shuffle=self.shuffle,
             seed=self.seed,
@@ -62,6 +90,7 @@ class Case:
             even_steps=self.even_steps,
             groups=self.groups,
             group_weights=self.weights,
+            row_length=self.row_length,
         )
 
     def label(self, index):
@@ -77,6 +106,31 @@ class Case:
             self.max_tokens is None or count * longest <= self.max_tokens
         )
 
+    def longest(self, batch):
+        return sum(max(axis[i] for i in batch) for axis in (self.lengths, self.second) if axis)
+
+    def cost(self, batch):
+        if self.row_length:
+            rows = next_fit([self.lengths[i] for i in batch], self.row_length)
+            return len(rows) * self.row_length
+        return len(batch) * self.longest(batch)
+
+    def holds(self, batch):
+        return (self.batch_size is None or len(batch) <= self.batch_size) and (
+            self.max_tokens is None or self.cost(batch) <= self.max_tokens
+        )
+
+    def refuses_drop_last(self):
+        if self.fixed:
+            return self.cannot_fill_a_step()
+        try:
+            self.sampler(0)
+        except ConfigError as error:
+            if "drop_last=False" not in str(error):
+                raise
+            return True
+        return False
+
     def cannot_fill_a_step(self):
         """Whether some group's longest items, shared out, leave every rank room for more."""
         for label, quota in self.quotas().items():
@@ -87,7 +141,7 @@ class Case:
 
 
 @st.composite
-def datasets(draw, weighted=True):
+def datasets(draw, weighted=True, fixed_shapes=False):
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     count = draw(st.integers(1, 20) | st.integers(21, 600))
     lengths = draw(
@@ -112,29 +166,40 @@ def datasets(draw, weighted=True):
             weight = st.sampled_from([0, 0.3, 0.5, 1, 1.25, 2, 3.5])
             weights = {label: draw(weight) for label in sorted(set(groups))}
             weights[groups[selected[0]]] += 0.75  # so that the epoch is not empty
-    return Case(lengths.tolist(), selected.tolist(), form, groups, weights, draw(st.integers(0, 9)))
+    case = Case(lengths.tolist(), selected.tolist(), form, groups, weights, draw(st.integers(0, 9)))
+    if not fixed_shapes and form != "indices" and draw(st.integers(0, 2)) == 2:
+        seconds = [lengths * rng.uniform(0.2, 0.4, count), rng.integers(0, 90, count)]
+        case = replace(case, second=draw(st.sampled_from(seconds)).tolist())
+    return case
 
 
 @st.composite
-def with_settings(draw, data, **fixed):
+def with_settings(draw, data, fixed_shapes=False, **given):
     limits = ["size"] if data.form == "indices" else ["size", "budget", "size and budget"]
     limit = draw(st.sampled_from(limits))
+    longest = max(data.longest([i]) for i in range(len(data.lengths)))
     settings = {
         "ranks": draw(st.integers(1, 4) | st.integers(1, 64)),
         "batch_size": draw(st.integers(1, 5) | st.integers(1, 40)) if "size" in limit else None,
-        "max_tokens": max(data.lengths) * draw(st.sampled_from([1, 1.5, 3, 10]))
+        "max_tokens": longest * draw(st.sampled_from([1, 1.5, 3, 10]))
         if "budget" in limit
         else None,
         "shuffle": draw(st.booleans()),
         "drop_last": draw(st.booleans()),
         "even_steps": draw(st.booleans()),
     }
-    case = replace(data, **{**settings, **fixed})
-    while case.drop_last and case.cannot_fill_a_step() and case.ranks > 1:
-        case = replace(case, ranks=case.ranks // 2)
-    return replace(case, drop_last=case.drop_last and not case.cannot_fill_a_step())
+    can_pack = "budget" in limit and isinstance(longest, int) and not data.second
+    if can_pack and not fixed_shapes and draw(st.integers(0, 3)):
+        row = int(settings["max_tokens"])
+        settings.update(row_length=row, max_tokens=row * draw(st.integers(1, 4)))
+    case = replace(data, **{**settings, **given})
+    while case.drop_last and case.refuses_drop_last():
+        fewer = {"ranks": case.ranks // 2} if case.ranks > 1 else {"drop_last": False}
+        case = replace(case, **fewer)
+    return case
 
 
-def cases(weighted=True, **fixed):
-    """Set-ups that the sampler must accept."""
-    return datasets(weighted).flatmap(lambda data: with_settings(data, **fixed))
+def cases(weighted=True, fixed_shapes=False, **given):
+    """Set-ups that the sampler must accept: in any mode, or only those with fixed shapes."""
+    items = datasets(weighted, fixed_shapes)
+    return items.flatmap(lambda data: with_settings(data, fixed_shapes, **given))

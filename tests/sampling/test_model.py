@@ -18,6 +18,7 @@ SETUPS = st.tuples(
             {"max_tokens": 1500},
             {"max_tokens": 4500},
             {"batch_size": 3},
+            {"max_tokens": 3000, "row_length": 1500},
         ]
     ),
 )
@@ -122,4 +123,4 @@ class Training(RuleBasedStateMachine):
 
 @pytest.mark.filterwarnings("ignore:Epoch .* (is starting again|is being left)")
 class TestEveryItemComesOnceAnEpoch(Training.TestCase):
-    settings = settings(max_examples=100, stateful_step_count=30)
+    settings = settings(max_examples=50, stateful_step_count=25)

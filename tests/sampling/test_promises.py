@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from tests import reference
-from tests.sampling.cases import all_ranks, cases, epoch_of, flat, speech_lengths, tagged
+from tests.sampling.cases import (
+    all_ranks,
+    cases,
+    epoch_of,
+    flat,
+    speech_lengths,
+    tagged,
+    with_texts,
+)
 from torchdata_kit import ConfigError, DDPIndexBatchSampler
 
 
@@ -48,7 +56,7 @@ def test_evening_out_adds_no_step_and_shrinks_few_batches(count, size, ranks, me
     assert sum(len(batch) < size for batch in batches) < 2 * ranks
 
 
-@given(cases(weighted=False, drop_last=True))
+@given(cases(weighted=False, fixed_shapes=True, drop_last=True))
 def test_drop_last_gives_equal_batches_as_large_as_each_steps_lengths_allow(case):
     assume(case.drop_last)
     samplers = case.samplers()
@@ -64,11 +72,13 @@ def test_drop_last_gives_equal_batches_as_large_as_each_steps_lengths_allow(case
 def test_drop_last_gives_equal_batches_and_no_extra_copies_under_weights(case):
     assume(case.drop_last)
     ranks = epoch_of(case.samplers(), 2)
-    assert all(len(set(map(len, step))) == 1 for step in zip(*ranks, strict=True))
+    for step in zip(*ranks, strict=True):
+        assert case.row_length or len(set(map(len, step))) == 1
+        assert case.max_tokens or len(step[0]) == case.batch_size
     assert Counter(map(case.label, flat(flat(ranks)))) <= case.quotas()
 
 
-@given(cases(drop_last=False))
+@given(cases(fixed_shapes=True, drop_last=False))
 def test_drop_last_is_refused_exactly_when_a_group_cannot_fill_a_step(case):
     case = replace(case, drop_last=True)
     if case.cannot_fill_a_step():
@@ -86,6 +96,8 @@ def test_drop_last_is_refused_exactly_when_a_group_cannot_fill_a_step(case):
         {"lengths": speech_lengths(103), "batch_size": 4},
         {"lengths": speech_lengths(103), "max_tokens": 2000},
         {"lengths": [7] * 103, "max_tokens": 30},
+        {"lengths": speech_lengths(103), "max_tokens": 4000, "row_length": 2000},
+        {"lengths": with_texts(speech_lengths(103)), "batch_size": 4},
     ],
 )
 def test_drop_last_leaves_out_other_items_each_epoch(items, shuffle):
@@ -106,7 +118,7 @@ def test_drop_last_and_a_fractional_weight_together_lose_no_item_for_good():
 def test_no_batch_is_over_the_budget_or_mixes_labels_or_holds_an_item_twice(case):
     samplers = case.samplers()
     for batch in flat(epoch_of(samplers, 0) + epoch_of(samplers, 1)):
-        assert case.fits(len(batch), max(case.lengths[i] for i in batch))
+        assert case.holds(batch)
         assert len(set(map(case.label, batch))) == 1
         assert len(set(batch)) == len(batch)
 
@@ -120,8 +132,9 @@ def test_a_budget_in_seconds_that_is_met_exactly_is_used_in_full(hundredths, cou
 
 @given(cases(drop_last=False, even_steps=False).filter(lambda case: case.form != "indices"))
 def test_the_batches_of_a_step_are_neighbours_in_cost(case):
+    assume(case.fixed or case.shuffle)
     ranks = epoch_of(case.samplers(), 0)
-    costs = [[len(b) * max(case.lengths[i] for i in b) for b in rank] for rank in ranks]
+    costs = [list(map(case.cost, rank)) for rank in ranks]
     steps = [[rank[n] for rank in costs if n < len(rank)] for n in range(len(costs[0]))]
     ranges = sorted((min(step), max(step)) for step in steps)
     assert all(cheaper[1] <= dearer[0] for cheaper, dearer in pairwise(ranges))
@@ -136,6 +149,8 @@ def test_the_batches_of_a_step_are_neighbours_in_cost(case):
         {"lengths": speech_lengths(10_000) / 50, "batch_size": 8},
         {"lengths": [10, 500] * 5000, "batch_size": 8},
         {"main_indices": range(10_000), "batch_size": 8},
+        {"lengths": [500] * 10_000, "max_tokens": 4000, "row_length": 1000},
+        {"lengths": with_texts(speech_lengths(10_000)), "max_tokens": 4000},
     ],
 )
 def test_batch_mates_change_between_epochs(items, ranks, drop_last):
@@ -178,7 +193,7 @@ def test_unshuffled_batches_are_the_originals(count, ranks):
 
 @given(cases())
 def test_epochs_follow_each_other_until_set_epoch_is_called(case):
-    automatic, manual = case.samplers()[-1], case.samplers()[-1]
+    automatic, manual = case.sampler(case.ranks - 1), case.sampler(case.ranks - 1)
     for epoch in range(3):
         iter(automatic)
         assert automatic.epoch == epoch
@@ -189,7 +204,7 @@ def test_epochs_follow_each_other_until_set_epoch_is_called(case):
 
 @given(cases(), st.data())
 def test_set_epoch_can_start_at_any_step(case, data):
-    sampler = case.samplers()[-1]
+    sampler = case.sampler(case.ranks - 1)
     sampler.set_epoch(4)
     whole = tagged(sampler)
     step = data.draw(st.integers(0, len(whole)))

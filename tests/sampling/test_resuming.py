@@ -69,14 +69,14 @@ def stream(loader, count):
 
 @given(cases(even_steps=True), st.lists(st.integers(0, 12), min_size=1, max_size=4))
 def test_a_run_that_stops_and_resumes_many_times_equals_an_unbroken_one(case, stints):
-    loader, batches = loader_of(case.samplers()[-1]), []
+    loader, batches = loader_of(case.sampler(case.ranks - 1)), []
     for count in stints:
         batches += stream(loader, count)
-        state, loader = saved(loader), loader_of(case.samplers()[-1])
+        state, loader = saved(loader), loader_of(case.sampler(case.ranks - 1))
         loader.load_state_dict(state)
         assert saved(loader) == state
     batches += stream(loader, 5)
-    assert batches == stream(loader_of(case.samplers()[-1]), len(batches))
+    assert batches == stream(loader_of(case.sampler(case.ranks - 1)), len(batches))
 
 
 def run_in_segments(segments, steps):
@@ -106,7 +106,7 @@ def test_an_epoch_resumed_under_other_settings_keeps_its_promises(items, steps, 
     for segment, ranks in zip(segments, run, strict=True):
         assert len(set(map(len, ranks))) <= (1 if segment.even_steps else 2)
         for batch in flat(ranks):
-            assert segment.fits(len(batch), max(items.lengths[i] for i, _, _ in batch))
+            assert segment.holds([i for i, _, _ in batch])
             assert len({items.label(i) for i, _, _ in batch}) == 1
         if repeats := set(flat(flat(ranks))) - set(expected):
             assert segment.even_steps
@@ -124,10 +124,10 @@ def test_drop_last_still_gives_full_steps_and_no_repeats_under_other_settings(it
     assert max(Counter(i for i, _, _ in flat(flat(flat(run)))).values()) == 1
     for segment, ranks in zip(segments, run, strict=True):
         for step in zip(*ranks, strict=True) if segment.drop_last else ():
-            (size,) = set(map(len, step))
+            assert all(segment.holds([i for i, _, _ in batch]) for batch in step)
+            assert segment.row_length or len(set(map(len, step))) == 1
             longest = max(items.lengths[i] for i, _, _ in flat(step))
-            assert segment.fits(size, longest)
-            assert not segment.fits(size + 1, longest)
+            assert not (segment.fixed and segment.fits(len(step[0]) + 1, longest))
 
 
 def test_an_epoch_on_four_ranks_then_three_then_one_sees_every_item_once():
@@ -228,6 +228,7 @@ def test_a_loader_pickles_with_its_position():
         ({"lengths": LENGTHS[:-1]}, "other data"),
         ({"lengths": LENGTHS + 1}, "other data"),
         ({"lengths": LENGTHS[::-1]}, "other data"),
+        ({"lengths": np.stack([LENGTHS, LENGTHS], 1)}, "other data"),
         ({"main_indices": range(100)}, "other data"),
         ({"groups": np.arange(120) % 2}, "other data"),
         ({"groups": [0] * 120, "group_weights": {0: 2}}, "other data"),

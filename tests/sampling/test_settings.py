@@ -11,6 +11,7 @@ from torchdata_kit import ConfigError, DDPIndexBatchSampler, ResumableLoader
 
 pytestmark = pytest.mark.filterwarnings("error:.*([Ee]poch|sampler)")
 GROUPS = ["a", "b", "b"]
+ROWS = {"row_length": 10, "max_tokens": 20}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,21 @@ GROUPS = ["a", "b", "b"]
         ({"lengths": [5, 9, np.inf]}, "item 2 has inf"),
         ({"lengths": [5, 0, -1]}, r"item 1 has 0 \(2 such"),
         ({"lengths": [5, 9, 0], "main_indices": [2, 0]}, "item 2 has 0"),
-        ({"lengths": [[5, 9]]}, "flat sequence of numbers"),
+        ({"lengths": [[5, 9, 7]]}, "flat sequence of numbers, or of pairs"),
+        ({"lengths": [[5, 0], [0, 0]]}, r"item 1 has \[0 0\]"),
+        ({"lengths": [[5, 0], [4, -1]]}, r"item 1 has \[ 4 -1\]"),
+        ({"lengths": [[5, 0], [4, np.nan]]}, "item 1 has .*nan"),
+        ({"lengths": [[7, 1], [5, 4]], "max_tokens": 8}, "Item 1 has length 9, over max_tokens=8"),
+        ({"row_length": 10}, "row_length needs max_tokens"),
+        ({**ROWS, "row_length": 0}, "row_length must be at least 1"),
+        ({**ROWS, "row_length": 5}, "Item 1 has length 9, over row_length=5. Raise row_length"),
+        ({**ROWS, "max_tokens": 25}, "multiple of row_length=10, but is 25. Pass 20"),
+        ({**ROWS, "max_tokens": 5}, "Pass 10"),
+        ({**ROWS, "lengths": [1.5, 2]}, "whole tokens"),
+        ({**ROWS, "lengths": [[1, 2]]}, "lengths has two axes"),
+        ({**ROWS, "lengths": None, "main_indices": [0]}, "row_length needs the items' lengths"),
+        ({**ROWS, "drop_last": True, "num_replicas": 2, "rank": 0}, "do not fill one step"),
+        ({**ROWS, "drop_last": True, "groups": GROUPS}, "group 'a' fills no batch"),
         ({"lengths": [5, [9]]}, "flat sequence of numbers"),
         ({"lengths": ["5", "9"]}, "flat sequence of numbers"),
         ({"lengths": [5, None]}, "flat sequence of numbers"),

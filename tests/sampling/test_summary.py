@@ -15,11 +15,11 @@ measured = cases().filter(lambda case: case.form != "indices")
 def test_the_summary_agrees_with_a_count_of_the_batches(case):
     samplers = case.samplers()
     ranks = epoch_of(samplers, 2)
-    costs = [[len(b) * max(case.lengths[i] for i in b) for b in rank] for rank in ranks]
+    costs = [list(map(case.cost, rank)) for rank in ranks]
     steps = range(len(ranks[0]))
     paid = case.ranks * sum(max(rank[n] for rank in costs if n < len(rank)) for n in steps)
     batches, padded = flat(ranks), sum(flat(costs))
-    real = sum(case.lengths[i] for i in flat(batches))
+    real = sum(case.longest([i]) for i in flat(batches))
     surplus = len(flat(batches)) - case.quotas().total()
     assert json.loads(json.dumps(asdict(samplers[-1].summary()))) == pytest.approx(
         {
@@ -61,14 +61,11 @@ def test_without_lengths_the_summary_makes_up_no_shares():
 
 @given(measured)
 def test_the_largest_batches_are_the_epochs_worst_on_any_rank(case):
-    def longest(batch):
-        return max(case.lengths[i] for i in batch)
-
     samplers = case.samplers()
     batches = flat(epoch_of(samplers, 1))
     largest = samplers[-1].largest_batches()
     assert largest == samplers[0].largest_batches()
-    for batch, key in zip(largest, [lambda b: len(b) * longest(b), len, longest], strict=True):
+    for batch, key in zip(largest, [case.cost, len, case.longest], strict=True):
         assert batch in batches
         assert key(batch) == max(map(key, batches))
 

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,6 +16,7 @@ from torchdata_kit.errors import ConfigError, require_number
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
+Lengths = NDArray[Any]  # of integers or floats
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,26 @@ class Pool:
     """
 
     indices: Ints  # [items] dataset indices
-    lengths: Floats  # [items]
+    axes: tuple[Lengths, ...]  # [items] on each of one or two axes. Runs ascend on the first
     edges: Ints  # [runs + 1] where each run starts, and the last ends
     copies: Ints  # [runs] which copy of its group each run is
+
+    @property
+    def lengths(self) -> Lengths:
+        """``[items]``: each one's length, on all axes together."""
+        if len(self.axes) == 1:
+            return self.axes[0]
+        return np.add(*self.axes, dtype=np.float64)
+
+    def at(self, positions: Ints, edges: Ints, copies: Ints) -> "Pool":
+        """The items at some positions, in new runs."""
+        axes = tuple(axis[positions] for axis in self.axes)
+        return Pool(self.indices[positions], axes, edges, copies)
 
     def where(self, keep: NDArray[np.bool_]) -> "Pool":
         """The items that a mask keeps. Runs stay, even if empty."""
         kept = np.flatnonzero(keep)
-        edges = np.searchsorted(kept, self.edges)
-        return Pool(self.indices[kept], self.lengths[kept], edges, self.copies)
+        return self.at(kept, np.searchsorted(kept, self.edges), self.copies)
 
 
 def edges_of(sizes: ArrayLike) -> Ints:
@@ -64,31 +76,36 @@ class Items:
         groups: ArrayLike | None,
         group_weights: Mapping[Any, float] | None,
     ) -> None:
-        all_lengths = None if lengths is None else _vector("lengths", lengths, "iuf", "numbers")
+        all_lengths = None if lengths is None else _length_columns(lengths)
         self.measured = all_lengths is not None
         self.dataset_size = None if all_lengths is None else len(all_lengths)
-        indices, sorted_lengths = _shortest_first(main_indices, all_lengths)
+        indices, axes = _shortest_first(main_indices, all_lengths)
 
         self.labels: list[Any] = [None]
         sizes = [len(indices)]
         if groups is not None:
             self.labels, codes = _label_codes(groups, indices, self.dataset_size)
-            by_group = _stable_order(codes)
-            indices, sorted_lengths = indices[by_group], sorted_lengths[by_group]
+            by_group = stable_order(codes)
+            indices, axes = indices[by_group], tuple(axis[by_group] for axis in axes)
             sizes = np.bincount(codes, minlength=len(self.labels)).tolist()
         elif group_weights is not None:
             raise ConfigError("group_weights needs groups: pass a label for each dataset index.")
-        self.once = Pool(indices, sorted_lengths, edges_of(sizes), np.zeros(len(sizes), np.int64))
+        self.once = Pool(indices, axes, edges_of(sizes), np.zeros(len(sizes), np.int64))
         self.quotas = _quotas(self.labels, sizes, {} if group_weights is None else group_weights)
         self.unweighted = self.quotas == sizes and all(sizes)
 
     def pool(self, rotation: int) -> Pool:
         """One epoch's items. A weight's fractional part takes other items as it rotates."""
-        return self._weighted(lambda size, count: spread(size, count, rotation))
+        return self._weighted(lambda axis, count: axis[spread(len(axis), count, rotation)])
 
     def longest_pool(self) -> Pool:
-        """A pool with, at each position, the longest item that any epoch can have there."""
-        return self._weighted(lambda size, count: (np.arange(1, count + 1) * size - 1) // count)
+        """A pool with, at each position, the longest length that any epoch can have there."""
+        return self._weighted(_longest_of_spread)
+
+    def first_runs(self, pool: Pool) -> Iterator[tuple[Any, int]]:
+        """The label of each group in an epoch's pool, with the run of its first copy."""
+        labels = [label for label, quota in zip(self.labels, self.quotas, strict=True) if quota]
+        return zip(labels, np.flatnonzero(pool.copies == 0).tolist(), strict=True)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -97,35 +114,55 @@ class Items:
         for values in (self.once.indices, self.once.edges, self.quotas):
             digest.update(np.ascontiguousarray(values, "<i8").data)
         if self.measured:
-            digest.update(np.ascontiguousarray(self.once.lengths, "<f8").data)
+            for axis in self.once.axes:
+                digest.update(np.ascontiguousarray(axis, "<f8").data)
         return digest.hexdigest()[:32]
 
-    def _weighted(self, fraction: Callable[[int, int], Ints]) -> Pool:
+    def _weighted(self, fraction: Callable[[NDArray[Any], int], NDArray[Any]]) -> Pool:
+        """Whole copies of each group, and then what ``fraction`` makes of so many more items."""
         if self.unweighted:
             return self.once
-        runs: list[Ints] = []
+        runs: list[list[NDArray[Any]]] = []  # each with its indices and its axes
         copies: list[int] = []
         for (start, end), quota in zip(
             pairwise(self.once.edges.tolist()), self.quotas, strict=True
         ):
+            group = [values[start:end] for values in (self.once.indices, *self.once.axes)]
             whole, part = divmod(quota, max(end - start, 1))
-            runs += [np.arange(start, end)] * whole
+            runs += [group] * whole
             if part:
-                runs.append(start + fraction(end - start, part))
+                runs.append([fraction(values, part) for values in group])
             copies += range(whole + bool(part))
-        taken = np.concatenate(runs)
-        edges = edges_of([len(run) for run in runs])
-        return Pool(self.once.indices[taken], self.once.lengths[taken], edges, np.array(copies))
+        indices, *axes = map(np.concatenate, zip(*runs, strict=True))
+        edges = edges_of([len(run[0]) for run in runs])
+        return Pool(indices, tuple(axes), edges, np.array(copies))
 
 
-def _vector(name: str, values: ArrayLike, kinds: str, expected: str) -> NDArray[Any]:
+def _longest_of_spread(values: NDArray[Any], count: int) -> NDArray[Any]:
+    """For each position that ``spread`` gives, the largest value that any rotation finds there."""
+    bounds = np.arange(count + 1) * len(values)
+    first, last = bounds[:-1] // count, (bounds[1:] - 1) // count
+    largest: NDArray[Any] = np.maximum(np.maximum.reduceat(values, first), values[last])
+    return largest
+
+
+def _length_columns(lengths: ArrayLike) -> NDArray[Any]:
+    """``[items, axes]`` from a length, or a pair of them, for each item."""
+    array = _vector("lengths", lengths, "iuf", "numbers, or of pairs of them", pairs=True)
+    return array.reshape(len(array), -1)
+
+
+def _vector(
+    name: str, values: ArrayLike, kinds: str, expected: str, pairs: bool = False
+) -> NDArray[Any]:
     try:
         array = np.asarray(values)
     except (TypeError, ValueError) as error:
         raise ConfigError(f"{name} must be a flat sequence of {expected}: {error}") from error
     if array.size == 0:
         raise ConfigError(f"{name} is empty: there are no items. Check the dataset's filters.")
-    if array.ndim != 1 or array.dtype.kind not in kinds:
+    is_flat = array.ndim == 1 or (pairs and array.shape[1:] == (2,))
+    if not is_flat or array.dtype.kind not in kinds:
         raise ConfigError(
             f"{name} must be a flat sequence of {expected}, but is a {type(values).__name__} "
             f"of shape {array.shape} and type {array.dtype}."
@@ -133,7 +170,7 @@ def _vector(name: str, values: ArrayLike, kinds: str, expected: str) -> NDArray[
     return array
 
 
-def _stable_order(values: NDArray[Any]) -> Ints:
+def stable_order(values: NDArray[Any]) -> Ints:
     """A stable argsort of values from 0 up. NumPy's radix sort of 16-bit keys is far faster."""
     if values.dtype.kind in "iu" and values.max() < 2**16:
         values = values.astype(np.uint16)
@@ -142,25 +179,37 @@ def _stable_order(values: NDArray[Any]) -> Ints:
 
 def _shortest_first(
     main_indices: ArrayLike | None, lengths: NDArray[Any] | None
-) -> tuple[Ints, Floats]:
+) -> tuple[Ints, tuple[Lengths, ...]]:
     indices = None if main_indices is None else _distinct_indices(main_indices)
     if lengths is None:
         if indices is None:
             raise ConfigError("Pass lengths=dataset.lengths, or main_indices, shortest item first.")
         # Only the order is known. These stand-ins keep it, and rank a half batch below a full one.
-        return indices, 1 + np.arange(len(indices)) / len(indices)
+        return indices, (1 + np.arange(len(indices)) / len(indices),)
     if indices is not None:
         _require_entries("lengths", len(lengths), indices)
         lengths = lengths[indices]
-    if not 0 < lengths.min() <= lengths.max() < math.inf:
-        bad = np.flatnonzero(~(np.isfinite(lengths) & (lengths > 0)))
+    # One of two axes may be empty, as an item's text can be.
+    totals = lengths[:, 0] if lengths.shape[1] == 1 else np.maximum(*lengths.T)
+    if not (lengths.min() >= 0 and 0 < totals.min() <= totals.max() < math.inf):
+        bad = np.flatnonzero(~(np.isfinite(totals) & (totals > 0) & (lengths >= 0).all(axis=1)))
         raise ConfigError(
             f"lengths must be positive and finite, but item "
-            f"{bad[0] if indices is None else indices[bad[0]]} has {lengths[bad[0]]} "
+            f"{bad[0] if indices is None else indices[bad[0]]} has {lengths[bad[0]].squeeze()} "
             f"({len(bad)} such in all). Correct them, or leave them out with main_indices."
         )
-    order = _stable_order(lengths)
-    return order if indices is None else indices[order], lengths[order].astype(np.float64)
+    axes = [_narrow(axis) for axis in lengths.T]
+    order = stable_order(axes[0])
+    return order if indices is None else indices[order], tuple(axis[order] for axis in axes)
+
+
+def _narrow(values: NDArray[Any]) -> NDArray[Any]:
+    """Values from 0 up, in the smallest of a few types that holds them exactly."""
+    if values.dtype.kind == "f":
+        return values.astype(np.float32 if values.itemsize <= 4 else np.float64, copy=False)
+    largest = values.max(initial=0)
+    dtype = np.int16 if largest < 2**15 else np.int32 if largest < 2**31 else np.float64
+    return values.astype(dtype, copy=False)
 
 
 def _distinct_indices(main_indices: ArrayLike) -> Ints:

@@ -52,6 +52,7 @@ class ResumableLoader(DataLoader[Item]):
         self._progress = progress_of(batch_sampler)
         _check_dataset(dataset, self._progress.planner.items)
         if isinstance(dataset, BatchedDataset):
+            _check_rows(dataset, self._progress.planner.settings.row_length)
             options.setdefault("collate_fn", dataset.collate)
         super().__init__(dataset, batch_sampler=batch_sampler, **options)
         self._index_source = _IndexSource()
@@ -138,6 +139,15 @@ class _IndexSource:
 
     def __iter__(self) -> Iterator[list[int]]:
         return iter(self.batches)
+
+
+def _check_rows(dataset: BatchedDataset, planned: int | None) -> None:
+    built = getattr(dataset, "row_length", planned)
+    if built != planned:
+        raise ConfigError(
+            f"The dataset has row_length={built}, but the sampler has row_length={planned}, so "
+            "batches would not keep to the budget. Give both the same."
+        )
 
 
 def _check_dataset(dataset: object, items: Items) -> None:

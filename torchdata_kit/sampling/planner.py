@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from torchdata_kit.errors import ConfigError
+from torchdata_kit.sampling.drafts import DraftDealer
+from torchdata_kit.sampling.fixed import FixedDealer
 from torchdata_kit.sampling.items import Items, Pool
-from torchdata_kit.sampling.plan import Plan, deal
+from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.settings import Settings
-from torchdata_kit.sampling.shapes import Shapes, cut
 
 
 class Segment(NamedTuple):
@@ -23,12 +24,14 @@ class Planner:
 
     def __init__(self, items: Items, settings: Settings, seed: int) -> None:
         self.items, self.settings, self.seed = items, settings, seed
-        self._shapes = self._epoch_shapes(settings)
+        _require_fit(items, settings)
+        self._dealer = self._new_dealer(settings)
+        self._batches = self._dealer.batches
         self._latest: tuple[tuple[int, tuple[Segment, ...]], Plan] | None = None
 
     def steps(self, rank: int = 0) -> int:
         """A rank's steps in any whole epoch. Rank 0 has the most."""
-        return self.settings.steps(len(self._shapes.sizes), rank)
+        return self.settings.steps(self._batches, rank)
 
     def plan(self, epoch: int, segments: tuple[Segment, ...] = ()) -> Plan:
         """The plan, under the current settings, for what ``segments`` leave of an epoch."""
@@ -41,45 +44,40 @@ class Planner:
 
     def _deal(self, pool: Pool, settings: Settings, epoch: int, number: int) -> Plan:
         """Plan an epoch's segment of this number. Only the first has the whole epoch's pool."""
-        if number > 0:
-            self._require_fit(pool, settings)
-            shapes = cut(pool, settings, self.items.measured)
-        else:
-            shapes = self._shapes if settings == self.settings else self._epoch_shapes(settings)
-        random = self._random(epoch, number)
-        # drop_last rotates, as fractional weights do. In unison, they could always lose an item.
-        rotation = self.seed + epoch if self.items.unweighted else int(random.random_raw())
-        return deal(pool, shapes, settings, rotation % 2**62, random)
+        dealer = self._dealer
+        if settings != self.settings:
+            _require_fit(self.items, settings)
+            dealer = self._new_dealer(settings)
+        return dealer.deal_rest(pool, epoch, number) if number else dealer.deal_epoch(pool, epoch)
 
-    def _random(self, *key: int) -> np.random.PCG64:
-        return np.random.PCG64(np.random.SeedSequence(self.seed % 2**64, spawn_key=key))
+    def _new_dealer(self, settings: Settings) -> FixedDealer | DraftDealer:
+        if settings.row_length or len(self.items.once.axes) == 2:
+            return DraftDealer(self.items, settings, self.seed)
+        return FixedDealer(self.items, settings, self.seed)
 
-    def _epoch_shapes(self, settings: Settings) -> Shapes:
-        pool = self.items.longest_pool()
-        self._require_fit(pool, settings)
-        shapes = cut(pool, settings, self.items.measured)
-        # A further copy that is too small for a step is only left out. The first must fill one.
-        labels = [label for label, n in zip(self.items.labels, self.items.quotas, strict=True) if n]
-        for label, run in zip(labels, np.flatnonzero(pool.copies == 0), strict=True):
-            if shapes.kept[run] == 0:
-                start, end = pool.edges[run : run + 2]
-                raise ConfigError(
-                    f"With drop_last=True, a step needs {settings.num_replicas} x "
-                    f"{settings.capacity(pool.lengths[end - 1])} items, but "
-                    f"{'the dataset' if label is None else f'group {label!r}'} has {end - start}. "
-                    "Use smaller batches, fewer ranks or drop_last=False."
-                )
-        return shapes
 
-    def _require_fit(self, pool: Pool, settings: Settings) -> None:
-        if settings.max_tokens is None:
-            return
-        if not self.items.measured:
-            raise ConfigError("max_tokens needs the items' lengths: pass lengths=dataset.lengths.")
-        if pool.lengths.max(initial=0) > settings.max_tokens:
-            worst = pool.lengths.argmax()
-            raise ConfigError(
-                f"Item {pool.indices[worst]} has length {pool.lengths[worst]:.12g}, over "
-                f"max_tokens={settings.max_tokens:.12g}. Raise max_tokens to that, or leave the "
-                "longer items out with main_indices or dataset.select."
-            )
+def _require_fit(items: Items, settings: Settings) -> None:
+    """Refuse items that no batch could hold."""
+    if settings.max_tokens is None:
+        return
+    name = "row_length" if settings.row_length else "max_tokens"
+    if not items.measured:
+        raise ConfigError(f"{name} needs the items' lengths: pass lengths=dataset.lengths.")
+    pool = items.once
+    if not all(items.quotas):
+        pool = pool.where(np.repeat(np.array(items.quotas) > 0, np.diff(pool.edges)))
+    lengths = pool.lengths
+    if settings.row_length and len(pool.axes) == 2:
+        raise ConfigError(
+            "row_length packs one stream of tokens, but lengths has two axes. Pass each item's "
+            "whole length, or leave out row_length."
+        )
+    if settings.row_length and lengths.dtype.kind == "f" and np.any(lengths % 1):
+        raise ConfigError("row_length needs lengths in whole tokens: pass lengths=dataset.lengths.")
+    worst, limit = lengths.argmax(), settings.row_length or settings.max_tokens
+    if lengths.item(worst) > limit:
+        raise ConfigError(
+            f"Item {pool.indices[worst]} has length {lengths.item(worst):.12g}, over "
+            f"{name}={limit:.12g}. Raise {name} to that, or leave the longer items out with "
+            "main_indices or dataset.select."
+        )

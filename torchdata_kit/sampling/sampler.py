@@ -39,12 +39,16 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
         seed: must be the same on every rank.
         drop_last: give only full steps, with equally many items on every rank. What is left out
             changes with the epoch.
-        lengths: a positive number for each dataset index, in frames or seconds.
-        max_tokens: the most that ``len(batch) * longest`` may be.
+        lengths: a positive number for each dataset index, in frames or seconds. Or
+            ``[items, 2]``, for batches that are padded on two axes, such as audio and text.
+        max_tokens: the most that ``len(batch) * longest`` may be. With two axes, ``longest`` is
+            the longest on one plus the longest on the other.
         even_steps: halve a few batches, or as a last resort repeat items, so that ranks take equal
             steps. Turn it off for evaluation: nothing repeats, and ranks may differ by a step.
         groups: a label for each dataset index. A batch never mixes labels.
         group_weights: a group gives ``round(weight * size)`` items to an epoch. The default is 1.
+        row_length: pack items into rows of this many tokens. A batch then fits
+            ``max_tokens // row_length`` rows, filled in the order of its indices.
     """
 
     # There is no `batch_size` or `drop_last` attribute: Lightning rebuilds a sampler that has both.
@@ -64,10 +68,13 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
         even_steps: bool = True,
         groups: ArrayLike | None = None,
         group_weights: Mapping[Any, float] | None = None,
+        row_length: int | None = None,
     ) -> None:
         world_was_given = num_replicas is not None
         num_replicas, rank = find_world(num_replicas, rank)
-        settings = Settings(batch_size, max_tokens, num_replicas, shuffle, drop_last, even_steps)
+        settings = Settings(
+            batch_size, max_tokens, num_replicas, shuffle, drop_last, even_steps, row_length
+        )
         items = Items(main_indices, lengths, groups, group_weights)
         self._planner = Planner(items, settings, require_int("seed", seed))
         self._progress = Progress(self._planner, rank, world_was_given)
@@ -119,7 +126,7 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
         once: ``DataLoader(dataset, batch_sampler=sampler.largest_batches(), ...)``.
         """
         plan = self._epoch_plan()
-        tokens = plan.sizes * plan.longest
+        tokens = plan.costs
         worst = [np.lexsort((tokens, key))[-1] for key in (tokens, plan.sizes, plan.longest)]
         return [epoch_indices(plan.contents(batch)[0], self.epoch) for batch in worst]
 
@@ -133,7 +140,9 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
 
     def __repr__(self) -> str:
         shown = {"rank": self.rank, "seed": self._planner.seed, **vars(self._planner.settings)}
-        settings = ", ".join(f"{name}={value}" for name, value in shown.items())
+        settings = ", ".join(
+            f"{name}={value}" for name, value in shown.items() if value is not None
+        )
         items = sum(self._planner.items.quotas)
         return f"{type(self).__name__}({items:,} items, {len(self):,} steps, {settings})"
 

@@ -16,8 +16,11 @@ class Settings:
     shuffle: bool
     drop_last: bool
     even_steps: bool
+    row_length: int | None = None
 
     def __post_init__(self) -> None:
+        if self.row_length is not None and self.max_tokens is None:
+            raise ConfigError("row_length needs max_tokens: pass row_length times a batch's rows.")
         if self.batch_size is None and self.max_tokens is None:
             raise ConfigError("A batch needs a size: pass batch_size, max_tokens or both.")
         plain = vars(self)
@@ -30,6 +33,13 @@ class Settings:
                     f"max_tokens must be positive and finite, but is {self.max_tokens}. "
                     "For no budget, pass None."
                 )
+            if self.row_length is not None:
+                row = plain["row_length"] = require_int("row_length", self.row_length, 1)
+                if self.max_tokens % row:
+                    raise ConfigError(
+                        f"max_tokens must be a multiple of row_length={row}, but is "
+                        f"{self.max_tokens:.12g}. Pass {max(int(self.max_tokens // row), 1) * row}."
+                    )
         plain["num_replicas"] = require_int("num_replicas", self.num_replicas, 1)
         for flag in ("shuffle", "drop_last", "even_steps"):
             if plain[flag] not in (True, False):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchdata_kit.sampling.items import Floats, Ints, Pool, edges_of
+from torchdata_kit.sampling.items import Floats, Ints, Lengths, Pool, edges_of
 from torchdata_kit.sampling.settings import Settings
 
 # A bin spans 2% of length. Where items are sparse it widens, up to 10%, to hold MIX batches.
@@ -48,20 +48,27 @@ class Shapes:
 
 def cut(pool: Pool, settings: Settings, measured: bool) -> Shapes:
     """Cut a pool into batches. Without ``measured`` lengths, only their order counts."""
+    lengths = pool.lengths.astype(np.float64, copy=False)
     runs = [
-        _bins_by_length(pool.lengths, start, end, settings)
+        _bins_by_length(lengths, start, end, settings)
         if measured
         else _bins_by_order(start, end, settings)
         for start, end in pairwise(pool.edges.tolist())
     ]
     bins = np.concatenate(runs)
     _, count, size, _ = bins.T
-    batches = -(-count // size)
-    sizes = np.repeat(size, batches)
-    sizes[batches.cumsum() - 1] -= batches * size - count
+    sizes = sizes_in_bins(count, size)
     if settings.even_steps:
-        sizes = _split(sizes, pool.lengths, -len(sizes) % settings.num_replicas)
+        sizes = halve(sizes, lengths, -len(sizes) % settings.num_replicas)
     return Shapes(sizes, bins, np.array([run[:, 1].sum() for run in runs]))
+
+
+def sizes_in_bins(counts: Ints, sizes: Ints) -> Ints:
+    """The size of each batch, for bins of ``counts`` items in batches of up to ``sizes``."""
+    batches = -(-counts // sizes)
+    each = np.repeat(sizes, batches)
+    each[batches.cumsum() - 1] -= batches * sizes - counts
+    return each
 
 
 def _bins_by_order(start: int, end: int, settings: Settings) -> Ints:
@@ -99,7 +106,7 @@ def _count_allowing_more(lengths: Floats, size: int, settings: Settings) -> int:
     return bisect_left(lengths, True, key=lambda length: settings.capacity(length) <= size)
 
 
-def _split(sizes: Ints, lengths: Floats, extra: int) -> Ints:
+def halve(sizes: Ints, lengths: Lengths, extra: int) -> Ints:
     """Halve the costliest batches until there are ``extra`` more, or only single items."""
     while extra and sizes.max() > 1:
         costs = sizes * lengths[edges_of(sizes)[1:] - 1]

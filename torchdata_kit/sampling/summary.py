@@ -62,8 +62,9 @@ def summarize(plan: Plan, measured: bool) -> SamplerSummary:
     )
     if not measured:
         return counts
-    real = float(np.add.reduceat(plan.pool.lengths[plan.slots], plan.edges[:-1])[dealt].sum())
-    costs = (plan.sizes * plan.longest)[dealt]
+    lengths = plan.pool.lengths[plan.slots]
+    real = float(np.add.reduceat(lengths, plan.edges[:-1], dtype=np.float64)[dealt].sum())
+    costs = plan.costs[dealt]
     padded = float(costs.sum())
     paid = ranks * float(np.maximum.reduceat(costs, np.arange(0, len(costs), ranks)).sum())
     # Sums of seconds round, and must not leave a share just outside 0..1.

@@ -1,0 +1,42 @@
+"""Random orders that never change.
+
+They use PCG64's raw output, which NumPy keeps the same across versions, unlike that of
+``Generator`` methods. Where a function takes ``random=None``, nothing is shuffled.
+"""
+
+import numpy as np
+
+from torchdata_kit.sampling.items import Floats, Ints, edges_of
+
+Random = np.random.PCG64
+
+
+def stream(seed: int, *key: int) -> Random:
+    """The random numbers of one purpose, such as an epoch's first segment."""
+    return np.random.PCG64(np.random.SeedSequence(seed % 2**64, spawn_key=key))
+
+
+def fractions(count: int, random: Random) -> Floats:
+    """``count`` numbers in ``[0, 1)``."""
+    bits = random.random_raw(count) >> np.uint64(32)
+    return np.multiply(bits, 2.0**-32, dtype=np.float64)
+
+
+def permutation(sizes: Ints | list[int], random: Random | None) -> Ints:
+    """Positions ``0..sum(sizes)``, shuffled inside consecutive bins of these sizes.
+
+    One sort does it, of keys whose bits are ``bin | noise | place in the bin``. No two keys are
+    equal, so the result does not depend on the sorting algorithm.
+    """
+    edges = edges_of(sizes)
+    if random is None or edges[-1] == 0:
+        return np.arange(edges[-1])
+    bin_bits, place_bits = len(sizes).bit_length(), int(np.max(sizes)).bit_length()
+    keys: Ints = random.random_raw(edges[-1]).view(np.int64)
+    keys &= (1 << 63 - bin_bits) - (1 << place_bits)
+    keys += np.repeat((np.arange(len(sizes)) << 63 - bin_bits) - edges[:-1], sizes)
+    keys += np.arange(edges[-1])
+    keys.sort()
+    keys &= (1 << place_bits) - 1
+    keys += np.repeat(edges[:-1], sizes)
+    return keys
