@@ -1,5 +1,6 @@
 """Random sampler set-ups, and plain ways to read what all ranks get."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -40,6 +41,11 @@ def with_texts(frames, seed=1):
     return np.stack([frames, np.ceil(frames * rates).astype(int)], 1)
 
 
+def windows_of(count, shard_size, window, ranks_per_node=1):
+    shards = np.arange(count) // shard_size
+    return {"shards": shards, "window": window, "ranks_per_node": ranks_per_node}
+
+
 def next_fit(lengths, row_length):
     """The rows that items fill, if one that does not fit a row starts the next."""
     rows = [[]]
@@ -59,6 +65,7 @@ class Case:
     weights: dict | None
     seed: int
     second: list | None = None  # lengths on a second axis
+    shards: list | None = None
     ranks: int = 1
     batch_size: int | None = None
     max_tokens: float | None = None
@@ -66,11 +73,17 @@ class Case:
     drop_last: bool = False
     even_steps: bool = True
     row_length: int | None = None
+    window: int | None = None
+    machines: int = 1  # if that many divide the ranks
 
     @property
     def fixed(self):
         """Whether batches have the same shapes in every epoch."""
-        return not (self.second or self.row_length)
+        return not (self.second or self.row_length or self.window)
+
+    @property
+    def local_ranks(self):
+        return self.ranks // math.gcd(self.ranks, self.machines)
 
     def samplers(self):
         return [self.sampler(rank) for rank in range(self.ranks)]
@@ -91,6 +104,9 @@ class Case:
             groups=self.groups,
             group_weights=self.weights,
             row_length=self.row_length,
+            shards=self.window and self.shards,
+            window=self.window,
+            ranks_per_node=self.window and self.local_ranks,
         )
 
     def label(self, index):
@@ -141,7 +157,7 @@ class Case:
 
 
 @st.composite
-def datasets(draw, weighted=True, fixed_shapes=False):
+def datasets(draw, weighted=True, fixed_shapes=False, sharded=False):
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     count = draw(st.integers(1, 20) | st.integers(21, 600))
     lengths = draw(
@@ -170,6 +186,12 @@ def datasets(draw, weighted=True, fixed_shapes=False):
     if not fixed_shapes and form != "indices" and draw(st.integers(0, 2)) == 2:
         seconds = [lengths * rng.uniform(0.2, 0.4, count), rng.integers(0, 90, count)]
         case = replace(case, second=draw(st.sampled_from(seconds)).tolist())
+    if sharded or (not fixed_shapes and draw(st.integers(0, 2)) == 2):
+        order = np.argsort(groups or lengths, kind="stable").argsort()  # sorted by group or length
+        places = draw(st.sampled_from([np.arange(count), order]))
+        case = replace(
+            case, shards=(places // (count // draw(st.sampled_from([2, 7, 25])) + 1) * 3).tolist()
+        )
     return case
 
 
@@ -192,6 +214,11 @@ def with_settings(draw, data, fixed_shapes=False, **given):
     if can_pack and not fixed_shapes and draw(st.integers(0, 3)):
         row = int(settings["max_tokens"])
         settings.update(row_length=row, max_tokens=row * draw(st.integers(1, 4)))
+    if data.shards:
+        machines = draw(st.sampled_from([1, 2, 3, 6]))
+        settings.update(window=draw(st.sampled_from([1, 3, 12, 100])), machines=machines)
+    if data.second or data.shards or "row_length" in settings:  # Each rank draws several drafts.
+        settings["ranks"] = draw(st.sampled_from([1, 2, 3, 4, 6]))
     case = replace(data, **{**settings, **given})
     while case.drop_last and case.refuses_drop_last():
         fewer = {"ranks": case.ranks // 2} if case.ranks > 1 else {"drop_last": False}
@@ -199,7 +226,7 @@ def with_settings(draw, data, fixed_shapes=False, **given):
     return case
 
 
-def cases(weighted=True, fixed_shapes=False, **given):
+def cases(weighted=True, fixed_shapes=False, sharded=False, **given):
     """Set-ups that the sampler must accept: in any mode, or only those with fixed shapes."""
-    items = datasets(weighted, fixed_shapes)
+    items = datasets(weighted, fixed_shapes, sharded)
     return items.flatmap(lambda data: with_settings(data, fixed_shapes, **given))

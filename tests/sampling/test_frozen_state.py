@@ -1,6 +1,6 @@
 """A state stores no indices, so it is only as stable as the plans that it replays.
 
-Never regenerate the file or these literals. A change of plan needs a new state version.
+Never regenerate the files or these literals. A change of plan needs a new state version.
 """
 
 import json
@@ -10,8 +10,9 @@ import pytest
 
 from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
 
-# Epoch 3 after three legs: with drop_last on 4 ranks, by batch size on 3, and by budget on 2.
-STATE = json.loads((Path(__file__).parents[1] / "frozen" / "loader_state_v1.json").read_text())
+FROZEN = Path(__file__).parents[1] / "frozen"
+# Epoch 3 after three segments: with drop_last on 4 ranks, by batch size on 3, and by budget on 2.
+STATE = json.loads((FROZEN / "loader_state_v1.json").read_text())
 SAME_SETTINGS = [
     [237, 291, 471],
     [315, 66, 432, 45],
@@ -29,6 +30,8 @@ OTHER_SETTINGS = [
     [498, 561, 432, 45, 456, 66, 315, 159],
     [250, 152, 130, 199, 593, 302, 373, 347],
 ]
+# For each way to plan: a state with two earlier segments, the settings that resume it, and results.
+VERSION_2 = json.loads((FROZEN / "loader_state_v2.json").read_text())
 
 
 @pytest.mark.parametrize(
@@ -56,3 +59,24 @@ def test_a_plan_without_lengths_is_the_one_it_always_was():
     sampler.set_epoch(3)
     expected = [[1, 5, 2], [18, 14, 19], [9, 11, 6], [0, 7, 4], [16, 12], [15, 17, 13], [3, 10, 8]]
     assert list(sampler) == expected
+
+
+def version_2_loader(axes, **settings):
+    pairs = [(20 + i * i % 97, i * 7 % 31) for i in range(600)]
+    sampler = DDPIndexBatchSampler(
+        lengths=pairs if axes == 2 else list(map(sum, pairs)),
+        groups=[i < 150 for i in range(600)],
+        group_weights={True: 1.5},
+        seed=7,
+        shards=[i // 10 for i in range(600)] if "window" in settings else None,
+        **settings,
+    )
+    return ResumableLoader(range(600), batch_sampler=sampler, collate_fn=list)
+
+
+@pytest.mark.parametrize("name", VERSION_2)
+def test_a_version_2_state_resumes_to_the_indices_it_always_did(name):
+    frozen = VERSION_2[name]
+    loader = version_2_loader(**frozen["settings"])
+    loader.load_state_dict(frozen["state"])
+    assert (len(loader), list(loader)) == (frozen["len"], frozen["batches"])

@@ -5,7 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tests.sampling.cases import all_ranks, flat, speech_lengths
+from tests.sampling.cases import all_ranks, flat, speech_lengths, windows_of
 from tests.sampling.test_resuming import loader_of, saved
 from torchdata_kit import ConfigError
 
@@ -27,15 +27,16 @@ SETUPS = st.tuples(
 class Training(RuleBasedStateMachine):
     """All ranks of a run. The model is an epoch's number and the items that it has trained on."""
 
-    @initialize(setup=SETUPS, calls_set_epoch=st.booleans())
-    def start(self, setup, calls_set_epoch):
+    @initialize(setup=SETUPS, calls_set_epoch=st.booleans(), sharded=st.booleans())
+    def start(self, setup, calls_set_epoch, sharded):
+        self.items = {"lengths": LENGTHS, **(windows_of(ITEMS, 5, 2) if sharded else {})}
         self.calls_set_epoch, self.checkpoint = calls_set_epoch, None
         self.epoch, self.seen, self.seen_at_start = 0, [], []
         self.build(setup)
 
     def build(self, setup):
         ranks, limits = setup
-        self.loaders = list(map(loader_of, all_ranks(ranks, lengths=LENGTHS, **limits)))
+        self.loaders = list(map(loader_of, all_ranks(ranks, **self.items, **limits)))
         self.passes = None
 
     def begin(self):

@@ -17,6 +17,7 @@ from tests.sampling.cases import (
     flat,
     speech_lengths,
     tagged,
+    windows_of,
     with_texts,
 )
 from torchdata_kit import ConfigError, DDPIndexBatchSampler
@@ -98,6 +99,7 @@ def test_drop_last_is_refused_exactly_when_a_group_cannot_fill_a_step(case):
         {"lengths": [7] * 103, "max_tokens": 30},
         {"lengths": speech_lengths(103), "max_tokens": 4000, "row_length": 2000},
         {"lengths": with_texts(speech_lengths(103)), "batch_size": 4},
+        {"main_indices": range(103), "batch_size": 4, **windows_of(103, 10, 6)},
     ],
 )
 def test_drop_last_leaves_out_other_items_each_epoch(items, shuffle):
@@ -132,7 +134,7 @@ def test_a_budget_in_seconds_that_is_met_exactly_is_used_in_full(hundredths, cou
 
 @given(cases(drop_last=False, even_steps=False).filter(lambda case: case.form != "indices"))
 def test_the_batches_of_a_step_are_neighbours_in_cost(case):
-    assume(case.fixed or case.shuffle)
+    assume(case.fixed or (case.shuffle and not case.window))
     ranks = epoch_of(case.samplers(), 0)
     costs = [list(map(case.cost, rank)) for rank in ranks]
     steps = [[rank[n] for rank in costs if n < len(rank)] for n in range(len(costs[0]))]
@@ -151,6 +153,7 @@ def test_the_batches_of_a_step_are_neighbours_in_cost(case):
         {"main_indices": range(10_000), "batch_size": 8},
         {"lengths": [500] * 10_000, "max_tokens": 4000, "row_length": 1000},
         {"lengths": with_texts(speech_lengths(10_000)), "max_tokens": 4000},
+        {"main_indices": range(10_000), "batch_size": 8, **windows_of(10_000, 100, 20)},
     ],
 )
 def test_batch_mates_change_between_epochs(items, ranks, drop_last):

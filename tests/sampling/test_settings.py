@@ -11,6 +11,7 @@ from torchdata_kit import ConfigError, DDPIndexBatchSampler, ResumableLoader
 
 pytestmark = pytest.mark.filterwarnings("error:.*([Ee]poch|sampler)")
 GROUPS = ["a", "b", "b"]
+SHARDS = {"shards": [0, 0, 1], "window": 2}
 ROWS = {"row_length": 10, "max_tokens": 20}
 
 
@@ -37,6 +38,15 @@ ROWS = {"row_length": 10, "max_tokens": 20}
         ({"lengths": [[5, 0], [4, -1]]}, r"item 1 has \[ 4 -1\]"),
         ({"lengths": [[5, 0], [4, np.nan]]}, "item 1 has .*nan"),
         ({"lengths": [[7, 1], [5, 4]], "max_tokens": 8}, "Item 1 has length 9, over max_tokens=8"),
+        ({"shards": [0, 0, 1]}, "needs both shards and window"),
+        ({"window": 4}, "needs both shards and window"),
+        ({"ranks_per_node": 1}, "needs both shards and window"),
+        ({**SHARDS, "window": 0}, "window must be at least 1"),
+        ({**SHARDS, "shards": [0, 1]}, "shards has 2 entries, but lengths has 3"),
+        ({**SHARDS, "shards": ["a", "b", "c"]}, "shards must be a flat sequence of integers"),
+        ({**SHARDS, "lengths": None, "main_indices": [3]}, "shards has only 3"),
+        ({**SHARDS, "ranks_per_node": 0}, "ranks_per_node must be at least 1"),
+        ({**SHARDS, "num_replicas": 3, "rank": 0, "ranks_per_node": 2}, "not a multiple"),
         ({"row_length": 10}, "row_length needs max_tokens"),
         ({**ROWS, "row_length": 0}, "row_length must be at least 1"),
         ({**ROWS, "row_length": 5}, "Item 1 has length 9, over row_length=5. Raise row_length"),

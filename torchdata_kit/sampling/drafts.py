@@ -1,4 +1,4 @@
-"""Plans whose batches are drawn anew in each epoch: packed rows, and two axes.
+"""Plans whose batches are drawn anew in each epoch: packed rows, two axes, and windows.
 
 A draft is one random way to put a pool in batches, and drafts differ a little in their number of
 batches. All epochs still take the same number of steps:
@@ -6,42 +6,67 @@ batches. All epochs still take the same number of steps:
 1. A few trial drafts, and a margin, fix that number.
 2. An epoch draws drafts until one fits it. If none does, it takes the first trial's. That one was
    drawn for the longest items that any epoch can have, so it always fits.
-3. A few batches are halved, or with ``drop_last`` left out, to make the number exact.
+3. A few of each machine's batches are halved, or with ``drop_last`` left out, to make it exact.
 
 Saved states replay their plans, so a change to this arithmetic needs a new state version.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchdata_kit.errors import ConfigError
-from torchdata_kit.sampling.fixed import order_steps
-from torchdata_kit.sampling.items import Ints, Items, Pool, edges_of
+from torchdata_kit.sampling.items import Ints, Items, Lengths, Pool, compact, edges_of, stable_order
 from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.rows import pack_rows
 from torchdata_kit.sampling.settings import Settings
-from torchdata_kit.sampling.shapes import halve
+from torchdata_kit.sampling.shapes import bucket_one_axis, halve
 from torchdata_kit.sampling.shuffling import Random, permutation, stream
 from torchdata_kit.sampling.two_axes import bucket_two_axes
+from torchdata_kit.sampling.windows import assign_windows
 
-# From MANY items on, drafts are so alike that one trial is enough. Otherwise there are TRIALS.
+# There are TRIALS trials, or one for MANY items without weights. An epoch draws up to ATTEMPTS
+# drafts. The margin is what the trials differ by, and at most the share MARGIN of the batches.
 MANY, TRIALS, ATTEMPTS, MARGIN = 1_000_000, 3, 8, 0.002
 
 
 @dataclass(frozen=True)
 class Draft:
-    """Batches that are not yet in steps."""
+    """Batches that are not yet in steps: machine after machine, and window after window.
+
+    Without shards, there is one machine with one window.
+    """
 
     slots: Ints  # [items] positions in the pool, batch after batch
     sizes: Ints  # [batches]
+    windows: Ints  # [batches] ascending numbers
+    shares: Ints  # [machines] how many of the batches were drawn for each
 
     def trimmed(self, sizes: Ints) -> "Draft":
         """Only so many items of each batch. A batch with none is left out."""
-        places = np.arange(len(self.slots)) - np.repeat(edges_of(self.sizes)[:-1], self.sizes)
-        return Draft(self.slots[places < np.repeat(sizes, self.sizes)], sizes[sizes > 0])
+        kept_and_cut = np.stack([sizes, self.sizes - sizes], axis=1).ravel()
+        slots = self.slots[np.repeat(np.tile([True, False], len(sizes)), kept_and_cut)]
+        shares = np.diff(edges_of(sizes > 0)[edges_of(self.shares)])
+        return Draft(slots, sizes[sizes > 0], self.windows[sizes > 0], shares)
+
+    def halved(self, lengths: Lengths, shares: Ints) -> "Draft":
+        """With batches halved until the machines have these shares.
+
+        If a machine has too few items for that, it takes over some batches from its neighbour.
+        """
+        lengths, edges = lengths[self.slots], edges_of(self.sizes)
+        parts = [
+            halve(self.sizes[first:end], lengths[edges[first] :], max(share - (end - first), 0))
+            for (first, end), share in zip(pairwise(edges_of(self.shares)), shares, strict=True)
+        ]
+        sizes = np.concatenate(parts)
+        sizes = halve(sizes, lengths, shares.sum() - len(sizes))
+        wholes = edges.searchsorted(edges_of(sizes)[:-1], "right") - 1
+        return Draft(self.slots, sizes, self.windows[wholes], shares)
 
 
 class DraftDealer:
@@ -90,35 +115,49 @@ class DraftDealer:
         return self._draft(self._items.longest_pool(), stream(self._seed, 0))
 
     def _draft(self, pool: Pool, random: Random) -> Draft:
+        """Sort a pool into windows, and batch each run's part of each window."""
         # Without shuffling, drop_last would leave out the same items for ever.
         shuffler = random if self._settings.shuffle or self._settings.drop_last else None
-        slots, sizes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
-        for start, end in pairwise(pool.edges.tolist()):
-            if start < end:
-                run = self._batch_run(pool, np.arange(start, end), shuffler)
-                slots.append(run[0])
-                sizes.append(run[1])
-        return Draft(np.concatenate(slots), np.concatenate(sizes))
+        settings, shards = self._settings, self._items.shards
+        windows: NDArray[Any] = np.zeros(len(pool.indices), np.int8)
+        per_machine = 1
+        if settings.window and shards and len(windows):
+            windows, per_machine = assign_windows(pool, shards, settings, shuffler)
+        slots = compact(stable_order(windows))
+        filled, sizes, numbers = 0, [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for number, (start, end) in enumerate(pairwise(edges_of(np.bincount(windows)).tolist())):
+            window = slots[start:end].copy()
+            for run in np.split(window, np.unique(window.searchsorted(pool.edges))):
+                batched, run_sizes = self._batch_run(pool, run, shuffler)
+                slots[filled : filled + len(batched)] = batched
+                filled += len(batched)
+                sizes.append(run_sizes)
+                numbers.append(np.full(len(run_sizes), number, np.int64))
+        of_batches = np.concatenate(numbers)
+        shares = np.bincount(of_batches // per_machine, minlength=settings.machines)
+        return Draft(slots[:filled], np.concatenate(sizes), of_batches, shares)
 
     def _batch_run(self, pool: Pool, run: Ints, random: Random | None) -> tuple[Ints, Ints]:
         """Put some positions of one run in batches: their new order, and the batches' sizes."""
         settings = self._settings
+        if settings.drop_last and not settings.row_length and len(run):
+            size = max(settings.capacity(sum(axis[run].max().item() for axis in pool.axes)), 1)
+            run = run[np.sort(permutation([len(run)], random)[len(run) % size :])]
+        if not len(run):
+            return run, np.zeros(0, np.int64)
         axes = [axis[run] for axis in pool.axes]
-        if settings.drop_last and not settings.row_length:
-            size = max(settings.capacity(sum(axis.max().item() for axis in axes)), 1)
-            kept = np.sort(permutation([len(run)], random)[len(run) % size :])
-            if not len(kept):
-                return kept, kept
-            run, axes = run[kept], [axis[kept] for axis in axes]
         if settings.row_length:
             order, sizes = pack_rows(axes[0].astype(np.int64), settings, random)
-        else:
+        elif len(axes) == 2:
             order, sizes = bucket_two_axes(axes[0], axes[1], settings, random)
+        else:
+            order, sizes = bucket_one_axis(axes[0], settings, self._items.measured, random)
         return run[order], sizes
 
     def _demand(self, draft: Draft) -> int:
         """How many batches the steps must hold for a draft, or with ``drop_last`` may hold."""
-        return len(draft.sizes)
+        share = draft.shares.min() if self._settings.drop_last else draft.shares.max()
+        return int(share) * self._settings.machines
 
     def _whole_steps(self, demand: int, items: int) -> int:
         """The batches of whole steps for a demand. There are never more batches than items."""
@@ -129,21 +168,32 @@ class DraftDealer:
     def _finish(self, pool: Pool, draft: Draft, batches: int, random: Random) -> Plan:
         """Bring a draft to a number of batches, and put those of similar cost in one step."""
         settings = self._settings
+        # Plan.order has a place for each rank in each step. These are the machines of the places.
+        machines = np.arange(batches) % settings.num_replicas // settings.local_ranks
+        shares = np.bincount(machines, minlength=settings.machines)
         if settings.drop_last:
-            kept = permutation([len(draft.sizes)], random) < batches
-            draft = draft.trimmed(draft.sizes * kept)
+            limits = np.repeat(edges_of(draft.shares)[:-1] + shares, draft.shares)
+            draft = draft.trimmed(draft.sizes * (permutation(draft.shares, random) < limits))
         else:
-            sizes = halve(draft.sizes, pool.lengths[draft.slots], batches - len(draft.sizes))
-            draft = replace(draft, sizes=sizes)
-        plan = Plan(pool, settings, draft.slots, edges_of(draft.sizes), np.arange(batches))
-        shuffler = random if settings.shuffle else None
-        order = order_steps(np.lexsort(_likeness(plan)), settings.num_replicas, shuffler)
+            draft = draft.halved(pool.lengths, shares)
+        likeness = _likeness(
+            Plan(pool, settings, draft.slots, edges_of(draft.sizes), np.arange(batches))
+        )
+
+        # A machine's batches go to its places in time, window after window. Each step draws a lot,
+        # and within a window the lowest lot gets the cheapest batches, so machines agree on costs.
+        places = np.argsort(machines, kind="stable")
+        windows = draft.windows + machines[places]  # A window that two machines share is two.
+        lots = permutation([settings.steps(batches, 0)], random if settings.shuffle else None)
+        places = places[np.lexsort([lots[places // settings.num_replicas], windows])]
+        order = np.empty(batches, np.int64)
+        order[places] = np.lexsort([*likeness, windows])
+
         if settings.drop_last and not settings.row_length:  # All ranks get equally many items.
-            sizes = np.empty_like(draft.sizes)
-            steps = order.reshape(-1, settings.num_replicas)
+            sizes, steps = np.empty_like(draft.sizes), order.reshape(-1, settings.num_replicas)
             sizes[steps] = draft.sizes[steps].min(axis=1, keepdims=True)
             draft = draft.trimmed(sizes)
-        return Plan(pool, settings, draft.slots, edges_of(draft.sizes), order)
+        return Plan(pool, settings, draft.slots, edges_of(draft.sizes), order, windows)
 
     def _require_a_step(self, trial: Draft, batches: int) -> None:
         pool = self._items.longest_pool()
@@ -156,7 +206,7 @@ class DraftDealer:
             raise ConfigError(f"With drop_last=True, the items do not fill one step. {advice}")
 
 
-def _likeness(plan: Plan) -> list[np.ndarray]:
+def _likeness(plan: Plan) -> list[Lengths]:
     """Keys for ``lexsort``, in whose order neighbouring batches suit one step."""
     settings = plan.settings
     if settings.row_length:  # Attention costs the square of each item's length.

@@ -74,7 +74,7 @@ def _fill(pool: Pool, shapes: Shapes, settings: Settings, rotation: int, random:
     else:
         ties = permutation([len(longest)], shuffler)
         order = ties[np.argsort((shapes.sizes * longest)[ties], kind="stable")]
-    order = order_steps(order, settings.num_replicas, shuffler)
+    order = _order_steps(order, settings.num_replicas, shuffler)
     return Plan(pool, settings, slots, edges, order)
 
 
@@ -102,7 +102,7 @@ def _fill_full_steps(
     return np.insert(free, step_ends, anchors)
 
 
-def order_steps(batches: Ints, ranks: int, random: Random | None) -> Ints:
+def _order_steps(batches: Ints, ranks: int, random: Random | None) -> Ints:
     """Form steps from neighbours, and shuffle them, or else put them in the pool's order.
 
     A short step comes last. So it is the only one that repeats items, however often the epoch is

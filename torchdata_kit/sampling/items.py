@@ -3,7 +3,7 @@
 import hashlib
 import math
 import reprlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -49,6 +49,24 @@ class Pool:
         return self.at(kept, np.searchsorted(kept, self.edges), self.copies)
 
 
+@dataclass(frozen=True)
+class Shards:
+    """Which shard each dataset index is stored in."""
+
+    numbers: Ints  # [shards] the distinct numbers that were given, ascending
+    codes: Ints  # [dataset size] positions in `numbers`
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs when an item has other shard-mates, or the shards another order."""
+        return _digest([(self.codes, "<i4")])
+
+
+def compact(positions: Ints) -> Ints:
+    """Integers from 0 up, in half the memory if they fit it. For storing, not for arithmetic."""
+    return positions.astype(np.int32 if positions.max(initial=0) < 2**31 else np.int64, copy=False)
+
+
 def edges_of(sizes: ArrayLike) -> Ints:
     """Where consecutive pieces start, and the last ends: ``[2, 3] -> [0, 2, 5]``."""
     return np.concatenate([[0], np.cumsum(sizes, dtype=np.int64)])
@@ -75,6 +93,7 @@ class Items:
         lengths: ArrayLike | None,
         groups: ArrayLike | None,
         group_weights: Mapping[Any, float] | None,
+        shards: ArrayLike | None,
     ) -> None:
         all_lengths = None if lengths is None else _length_columns(lengths)
         self.measured = all_lengths is not None
@@ -90,7 +109,8 @@ class Items:
             sizes = np.bincount(codes, minlength=len(self.labels)).tolist()
         elif group_weights is not None:
             raise ConfigError("group_weights needs groups: pass a label for each dataset index.")
-        self.once = Pool(indices, axes, edges_of(sizes), np.zeros(len(sizes), np.int64))
+        self.shards = None if shards is None else _shards(shards, indices, self.dataset_size)
+        self.once = Pool(compact(indices), axes, edges_of(sizes), np.zeros(len(sizes), np.int64))
         self.quotas = _quotas(self.labels, sizes, {} if group_weights is None else group_weights)
         self.unweighted = self.quotas == sizes and all(sizes)
 
@@ -110,13 +130,9 @@ class Items:
     @cached_property
     def fingerprint(self) -> str:
         """Differs when the items, their lengths, their groups or the weights do."""
-        digest = hashlib.sha256()
-        for values in (self.once.indices, self.once.edges, self.quotas):
-            digest.update(np.ascontiguousarray(values, "<i8").data)
-        if self.measured:
-            for axis in self.once.axes:
-                digest.update(np.ascontiguousarray(axis, "<f8").data)
-        return digest.hexdigest()[:32]
+        numbers = [(values, "<i8") for values in (self.once.indices, self.once.edges, self.quotas)]
+        numbers += [(axis, "<f8") for axis in self.once.axes if self.measured]
+        return _digest(numbers)
 
     def _weighted(self, fraction: Callable[[NDArray[Any], int], NDArray[Any]]) -> Pool:
         """Whole copies of each group, and then what ``fraction`` makes of so many more items."""
@@ -136,6 +152,14 @@ class Items:
         indices, *axes = map(np.concatenate, zip(*runs, strict=True))
         edges = edges_of([len(run[0]) for run in runs])
         return Pool(indices, tuple(axes), edges, np.array(copies))
+
+
+def _digest(arrays: Iterable[tuple[ArrayLike, str]]) -> str:
+    """A digest of arrays, each in a given type. Saved states hold it, so it must never change."""
+    hasher = hashlib.sha256()
+    for values, dtype in arrays:
+        hasher.update(np.ascontiguousarray(values, dtype).data)
+    return hasher.hexdigest()[:32]
 
 
 def _longest_of_spread(values: NDArray[Any], count: int) -> NDArray[Any]:
@@ -172,7 +196,7 @@ def _vector(
 
 def stable_order(values: NDArray[Any]) -> Ints:
     """A stable argsort of values from 0 up. NumPy's radix sort of 16-bit keys is far faster."""
-    if values.dtype.kind in "iu" and values.max() < 2**16:
+    if values.dtype.kind in "iu" and values.max(initial=0) < 2**16:
         values = values.astype(np.uint16)
     return np.argsort(values, kind="stable")
 
@@ -226,7 +250,12 @@ def _distinct_indices(main_indices: ArrayLike) -> Ints:
     return indices
 
 
-def _require_entries(name: str, count: int, indices: Ints) -> None:
+def _require_entries(name: str, count: int, indices: Ints, dataset_size: int | None = None) -> None:
+    if dataset_size not in (None, count):
+        raise ConfigError(
+            f"{name} has {count} entries, but lengths has {dataset_size}. "
+            "Pass one of each per dataset index."
+        )
     if indices.max() >= count:
         raise ConfigError(
             f"main_indices holds {indices.max()}, but {name} has only {count} entries. "
@@ -234,17 +263,19 @@ def _require_entries(name: str, count: int, indices: Ints) -> None:
         )
 
 
+def _shards(shards: ArrayLike, indices: Ints, dataset_size: int | None) -> Shards:
+    shards = _vector("shards", shards, "iu", "integers")
+    _require_entries("shards", len(shards), indices, dataset_size)
+    numbers = np.unique(shards)
+    return Shards(numbers, _narrow(numbers.searchsorted(shards)))
+
+
 def _label_codes(
     groups: ArrayLike, indices: Ints, dataset_size: int | None
 ) -> tuple[list[Any], Ints]:
     """The sorted labels, and the position among them of each selected item's label."""
     groups = _vector("groups", groups, "biufUSO", "labels")
-    if dataset_size not in (None, len(groups)):
-        raise ConfigError(
-            f"groups has {len(groups)} entries, but lengths has {dataset_size}. "
-            "Pass one of each per dataset index."
-        )
-    _require_entries("groups", len(groups), indices)
+    _require_entries("groups", len(groups), indices, dataset_size)
     advice = "Give every item a label, all strings or all numbers."
     try:
         labels, codes = np.unique(groups, return_inverse=True)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from torchdata_kit.sampling.items import Floats, Ints, Pool
+from torchdata_kit.sampling.items import Floats, Ints, Pool, compact
 from torchdata_kit.sampling.rows import count_rows
 from torchdata_kit.sampling.settings import Settings
 
@@ -24,27 +24,34 @@ class Plan:
     slots: Ints  # [items] positions in the pool, batch after batch
     edges: Ints  # [batches + 1] where each batch starts in slots
     order: Ints  # [batches] a step is num_replicas of these; only the last step can be short
+    windows: Ints | None = None  # [batches] the same number for a machine's batches of one window
 
-    @cached_property
+    def __post_init__(self) -> None:
+        for name in ("slots", "edges", "order", "windows"):  # A plan is kept for a whole epoch.
+            if (values := getattr(self, name)) is not None:
+                vars(self)[name] = compact(values)
+
+    @property
     def sizes(self) -> Ints:
         """``[batches]``: the items in each."""
-        return np.diff(self.edges)
+        return np.diff(self.edges).astype(np.int64)
 
-    @cached_property
+    @property
     def longest(self) -> Floats:
         """``[batches]``: the longest item in each. With two axes, the sum of both axes' longest."""
-        longest = np.zeros(len(self.sizes))
+        longest = np.zeros(len(self.order))
         for axis in self.pool.axes:
             longest += np.maximum.reduceat(axis[self.slots], self.edges[:-1])
         return longest
 
-    @cached_property
+    @property
     def costs(self) -> Floats:
         """``[batches]``: the tokens in each, with its padding."""
         if not (row_length := self.settings.row_length):
             return self.sizes * self.longest
         lengths = self.pool.lengths[self.slots].astype(np.int64)
-        return count_rows(lengths, self.edges, row_length) * float(row_length)
+        rows = count_rows(lengths, self.edges.astype(np.int64), row_length)
+        return rows.astype(np.float64) * row_length
 
     def steps(self, rank: int = 0) -> int:
         """The steps that a rank takes. Rank 0 has the most."""

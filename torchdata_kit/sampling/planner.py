@@ -27,7 +27,7 @@ class Planner:
         _require_fit(items, settings)
         self._dealer = self._new_dealer(settings)
         self._batches = self._dealer.batches
-        self._latest: tuple[tuple[int, tuple[Segment, ...]], Plan] | None = None
+        self._latest: dict[tuple[int, tuple[Segment, ...]], Plan] = {}
 
     def steps(self, rank: int = 0) -> int:
         """A rank's steps in any whole epoch. Rank 0 has the most."""
@@ -35,12 +35,17 @@ class Planner:
 
     def plan(self, epoch: int, segments: tuple[Segment, ...] = ()) -> Plan:
         """The plan, under the current settings, for what ``segments`` leave of an epoch."""
-        if self._latest is None or self._latest[0] != (epoch, segments):
+        key = epoch, segments
+        if (plan := self._latest.get(key)) is None:
+            # Prefetching windows looks into the next epoch, which must not push out this one.
+            kept = list(self._latest.items())[-1:] if self.settings.window else []
+            self._latest = dict(kept)
             pool = self.items.pool(self.seed + epoch)
             for number, segment in enumerate(segments):
                 pool = self._deal(pool, segment.settings, epoch, number).rest(segment.steps)
-            self._latest = (epoch, segments), self._deal(pool, self.settings, epoch, len(segments))
-        return self._latest[1]
+            plan = self._deal(pool, self.settings, epoch, len(segments))
+            self._latest = dict([*kept, (key, plan)])
+        return plan
 
     def _deal(self, pool: Pool, settings: Settings, epoch: int, number: int) -> Plan:
         """Plan an epoch's segment of this number. Only the first has the whole epoch's pool."""
@@ -51,7 +56,7 @@ class Planner:
         return dealer.deal_rest(pool, epoch, number) if number else dealer.deal_epoch(pool, epoch)
 
     def _new_dealer(self, settings: Settings) -> FixedDealer | DraftDealer:
-        if settings.row_length or len(self.items.once.axes) == 2:
+        if settings.row_length or settings.window or len(self.items.once.axes) == 2:
             return DraftDealer(self.items, settings, self.seed)
         return FixedDealer(self.items, settings, self.seed)
 

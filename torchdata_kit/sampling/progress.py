@@ -18,6 +18,7 @@ from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.planner import Planner
 from torchdata_kit.sampling.state import Position
 from torchdata_kit.sampling.trainers import refuse_changed_world
+from torchdata_kit.sampling.windows import Window, windows_from
 
 # Passes that may start at one position and be left unfinished, such as `next(iter(loader))`.
 PEEKS = 2
@@ -117,6 +118,15 @@ class Progress:
     def plan(self, position: Position) -> Plan:
         """The plan whose steps a position counts."""
         return self.planner.plan(position.epoch, position.segments)
+
+    def windows(self, position: Position) -> Iterator[Window]:
+        """What this rank's machine reads from a position to its epoch's end. Empty without shards.
+
+        The next epoch starts at ``Position(position.epoch + 1)``. Asking moves nothing.
+        """
+        if (shards := self.planner.items.shards) is None:
+            return iter(())
+        return windows_from(self.plan(position), shards, self.rank, position.step)
 
     def steps_left(self, position: Position) -> int:
         """The steps that this rank has from a position to the end of its epoch."""

@@ -18,7 +18,7 @@ from torchdata_kit.sampling.progress import Pass, Progress
 from torchdata_kit.sampling.settings import Settings
 from torchdata_kit.sampling.state import decode, encode
 from torchdata_kit.sampling.summary import SamplerSummary, summarize
-from torchdata_kit.sampling.world import find_world
+from torchdata_kit.sampling.world import find_ranks_per_node, find_world
 
 
 class DDPIndexBatchSampler(Sampler[list[int]]):
@@ -49,6 +49,11 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
         group_weights: a group gives ``round(weight * size)`` items to an epoch. The default is 1.
         row_length: pack items into rows of this many tokens. A batch then fits
             ``max_tokens // row_length`` rows, filled in the order of its indices.
+        shards: the shard that each dataset index is stored in, for a pack that is larger than the
+            memory or the disk. Each machine then reads its own shards, a window at a time.
+        window: the most shards that a machine mixes at a time.
+        ranks_per_node: how many consecutive ranks share a machine. The default is
+            ``LOCAL_WORLD_SIZE``, then Slurm's tasks per node, then all ranks.
     """
 
     # There is no `batch_size` or `drop_last` attribute: Lightning rebuilds a sampler that has both.
@@ -69,13 +74,24 @@ class DDPIndexBatchSampler(Sampler[list[int]]):
         groups: ArrayLike | None = None,
         group_weights: Mapping[Any, float] | None = None,
         row_length: int | None = None,
+        shards: ArrayLike | None = None,
+        window: int | None = None,
+        ranks_per_node: int | None = None,
     ) -> None:
         world_was_given = num_replicas is not None
         num_replicas, rank = find_world(num_replicas, rank)
+        if (shards is None) != (window is None) or (window is None and ranks_per_node is not None):
+            raise ConfigError(
+                "Reading by windows needs both shards and window, such as shards=dataset.shards, "
+                "window=64. For a full shuffle, leave out these and ranks_per_node."
+            )
+        if window is not None and ranks_per_node is None:
+            ranks_per_node = find_ranks_per_node(num_replicas, rank)
+        flags = shuffle, drop_last, even_steps
         settings = Settings(
-            batch_size, max_tokens, num_replicas, shuffle, drop_last, even_steps, row_length
+            batch_size, max_tokens, num_replicas, *flags, row_length, window, ranks_per_node
         )
-        items = Items(main_indices, lengths, groups, group_weights)
+        items = Items(main_indices, lengths, groups, group_weights, shards)
         self._planner = Planner(items, settings, require_int("seed", seed))
         self._progress = Progress(self._planner, rank, world_was_given)
 

@@ -17,6 +17,8 @@ class Settings:
     drop_last: bool
     even_steps: bool
     row_length: int | None = None
+    window: int | None = None
+    ranks_per_node: int | None = None  # None without a window
 
     def __post_init__(self) -> None:
         if self.row_length is not None and self.max_tokens is None:
@@ -41,10 +43,28 @@ class Settings:
                         f"{self.max_tokens:.12g}. Pass {max(int(self.max_tokens // row), 1) * row}."
                     )
         plain["num_replicas"] = require_int("num_replicas", self.num_replicas, 1)
+        for name in ("window", "ranks_per_node"):
+            if plain[name] is not None:
+                plain[name] = require_int(name, plain[name], 1)
+        if self.num_replicas % self.local_ranks:
+            raise ConfigError(
+                f"num_replicas={self.num_replicas} is not a multiple of ranks_per_node="
+                f"{self.ranks_per_node}. Pass a ranks_per_node that divides every machine's ranks."
+            )
         for flag in ("shuffle", "drop_last", "even_steps"):
             if plain[flag] not in (True, False):
                 raise ConfigError(f"{flag} must be True or False, but is {plain[flag]!r}.")
             plain[flag] = bool(plain[flag])
+
+    @property
+    def local_ranks(self) -> int:
+        """The consecutive ranks that share a machine, and so its windows."""
+        return self.ranks_per_node or self.num_replicas
+
+    @property
+    def machines(self) -> int:
+        """The machines that shards are dealt to."""
+        return self.num_replicas // self.local_ranks
 
     def capacity(self, longest: float) -> int:
         """The most items that a batch may hold, given its longest."""

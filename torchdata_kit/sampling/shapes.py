@@ -8,7 +8,7 @@ sized for its longest item, so that an epoch may shuffle a bin freely and stay w
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 
 from torchdata_kit.sampling.items import Floats, Ints, Lengths, Pool, edges_of
 from torchdata_kit.sampling.settings import Settings
+from torchdata_kit.sampling.shuffling import Random, permutation
 
 # A bin spans 2% of length. Where items are sparse it widens, up to 10%, to hold MIX batches.
 # Without lengths, it holds NEIGHBOURS batches. Wider bins change more batch-mates, and pad more.
@@ -50,9 +51,7 @@ def cut(pool: Pool, settings: Settings, measured: bool) -> Shapes:
     """Cut a pool into batches. Without ``measured`` lengths, only their order counts."""
     lengths = pool.lengths.astype(np.float64, copy=False)
     runs = [
-        _bins_by_length(lengths, start, end, settings)
-        if measured
-        else _bins_by_order(start, end, settings)
+        _bins(lengths, start, end, settings, measured)
         for start, end in pairwise(pool.edges.tolist())
     ]
     bins = np.concatenate(runs)
@@ -63,12 +62,27 @@ def cut(pool: Pool, settings: Settings, measured: bool) -> Shapes:
     return Shapes(sizes, bins, np.array([run[:, 1].sum() for run in runs]))
 
 
+def bucket_one_axis(
+    lengths: Lengths, settings: Settings, measured: bool, random: Random | None
+) -> tuple[Ints, Ints]:
+    """Batches from ascending lengths: ``[items]`` positions, and ``[batches]`` sizes."""
+    settings = replace(settings, drop_last=False)
+    bins = _bins(lengths.astype(np.float64), 0, len(lengths), settings, measured)
+    return permutation(bins[:, 1], random), sizes_in_bins(bins[:, 1], bins[:, 2])
+
+
 def sizes_in_bins(counts: Ints, sizes: Ints) -> Ints:
     """The size of each batch, for bins of ``counts`` items in batches of up to ``sizes``."""
     batches = -(-counts // sizes)
     each = np.repeat(sizes, batches)
     each[batches.cumsum() - 1] -= batches * sizes - counts
     return each
+
+
+def _bins(lengths: Floats, start: int, end: int, settings: Settings, measured: bool) -> Ints:
+    if measured:
+        return _bins_by_length(lengths, start, end, settings)
+    return _bins_by_order(start, end, settings)
 
 
 def _bins_by_order(start: int, end: int, settings: Settings) -> Ints:
@@ -108,7 +122,7 @@ def _count_allowing_more(lengths: Floats, size: int, settings: Settings) -> int:
 
 def halve(sizes: Ints, lengths: Lengths, extra: int) -> Ints:
     """Halve the costliest batches until there are ``extra`` more, or only single items."""
-    while extra and sizes.max() > 1:
+    while extra and sizes.max(initial=0) > 1:
         costs = sizes * lengths[edges_of(sizes)[1:] - 1]
         costliest = np.argsort(-costs, kind="stable")
         halved = np.sort(costliest[sizes[costliest] > 1][:extra])

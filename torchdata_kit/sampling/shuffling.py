@@ -19,7 +19,7 @@ def stream(seed: int, *key: int) -> Random:
 def fractions(count: int, random: Random) -> Floats:
     """``count`` numbers in ``[0, 1)``."""
     bits = random.random_raw(count) >> np.uint64(32)
-    return np.multiply(bits, 2.0**-32, dtype=np.float64)
+    return bits.astype(np.float64) / 2**32
 
 
 def permutation(sizes: Ints | list[int], random: Random | None) -> Ints:

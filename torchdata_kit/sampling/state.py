@@ -39,7 +39,11 @@ def encode(
 ) -> dict[str, Any]:
     """The saved form of a position, with the dataset's digests if they are known."""
     segments = (*position.segments, Segment(planner.settings, position.step))
-    digests = {"items": planner.items.fingerprint, "dataset": dataset and dataset._asdict()}
+    digests = {
+        "items": planner.items.fingerprint,
+        "shards": _shards_of(planner),
+        "dataset": dataset and dataset._asdict(),
+    }
     legs = [{"settings": asdict(settings), "steps": steps} for settings, steps in segments if steps]
     return {
         "version": VERSION,
@@ -54,7 +58,7 @@ def decode(state: Mapping[str, Any], planner: Planner) -> tuple[Position, Finger
     """A state's position under the planner's settings, and its dataset's digests, if it has any."""
     try:
         digests, legs = _digests_and_legs(state)
-        items, seed = digests["items"], state["seed"]
+        items, shards, seed = digests["items"], digests["shards"], state["seed"]
         dataset = Fingerprints(**digests["dataset"]) if digests["dataset"] else None
         epoch = require_int("The state's epoch", state["epoch"], 0)
         segments = tuple(
@@ -75,9 +79,18 @@ def decode(state: Mapping[str, Any], planner: Planner) -> tuple[Position, Finger
             "This state was saved with other data: main_indices, lengths, groups or group_weights "
             f"differ. Use the same dataset, filters and weights. {START_AFRESH}"
         )
+    if shards != _shards_of(planner) and any(segment.settings.window for segment in segments):
+        raise ConfigError(
+            "This state's epoch was read by windows, so only the same shards can tell which items "
+            f"it has used. Pass shards= of the pack that it was saved with. {START_AFRESH}"
+        )
     if segments and segments[-1].settings == planner.settings:
         return Position(epoch, segments[-1].steps, segments[:-1]), dataset
     return Position(epoch, 0, segments), dataset
+
+
+def _shards_of(planner: Planner) -> str | None:
+    return planner.items.shards.fingerprint if planner.items.shards else None
 
 
 def _digests_and_legs(state: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -94,4 +107,4 @@ def _digests_and_legs(state: Mapping[str, Any]) -> tuple[Any, Any]:
             "its position. Read the whole state with dcp_to_torch_save, from "
             f"torch.distributed.checkpoint.format_utils, and load that. {START_AFRESH}"
         )
-    return {"items": state["fingerprint"], "dataset": None}, state["legs"]
+    return {"items": state["fingerprint"], "shards": None, "dataset": None}, state["legs"]

@@ -1,8 +1,11 @@
-"""The world size and rank of this process."""
+"""The world size and rank of this process, and how many ranks share its machine."""
 
+import math
 import os
+import re
 import warnings
 
+import torch
 import torch.distributed as dist
 
 from torchdata_kit.errors import ConfigError, require_int
@@ -38,6 +41,32 @@ def find_world(num_replicas: int | None, rank: int | None) -> tuple[int, int]:
             f"but is {rank}."
         )
     return num_replicas, int(rank)
+
+
+def find_ranks_per_node(num_replicas: int, rank: int) -> int:
+    """The ranks on a machine, as torchrun or Slurm tells them. Otherwise, all ranks."""
+    if num_replicas == 1:
+        return 1
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        local = _from_environment("LOCAL_WORLD_SIZE", "")
+        machines = _from_environment("GROUP_WORLD_SIZE", "0")
+        if machines and machines * local != _from_environment("WORLD_SIZE", "1"):
+            raise ConfigError(
+                "The machines have different numbers of ranks, so they would make different "
+                "plans. Pass the same ranks_per_node on all: a number that divides each one's."
+            )
+        return min(local, num_replicas)
+    tasks = os.environ.get("SLURM_NTASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    if counts := re.findall(r"(?:^|,)(\d+)", tasks):  # "4(x2),2" means 4, 4 and 2.
+        return min(math.gcd(*map(int, counts)), num_replicas)
+    if num_replicas > torch.cuda.device_count() and is_first_rank(rank):
+        warnings.warn(
+            f"All {num_replicas} ranks are taken to share one machine, which has "
+            f"{torch.cuda.device_count()} GPUs. If there are several, each will fetch every "
+            "shard. Pass ranks_per_node.",
+            stacklevel=3,
+        )
+    return num_replicas
 
 
 def is_first_rank(rank: int) -> bool:
