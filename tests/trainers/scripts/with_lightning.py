@@ -2,7 +2,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from tests.sampling.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices, Run
+from tests.trainers.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices, Run
 from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}

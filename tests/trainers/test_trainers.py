@@ -12,7 +12,7 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 
 from tests.sampling.cases import all_ranks, epoch_of, flat
-from tests.sampling.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices
+from tests.trainers.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices
 from torchdata_kit import ConfigError, DDPIndexBatchSampler
 
 ROOT = Path(__file__).parents[2]
@@ -25,7 +25,7 @@ def torchrun(trainer, folder, name, kill_at):
         *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
         *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
         f"--rdzv-endpoint={folder / name}.launch",
-        *("-m", f"tests.sampling.scripts.with_{trainer}", folder, name, str(kill_at)),
+        *("-m", f"tests.trainers.scripts.with_{trainer}", folder, name, str(kill_at)),
     ]
     environment = {
         **os.environ,

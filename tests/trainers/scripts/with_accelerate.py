@@ -2,7 +2,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import send_to_device
 
-from tests.sampling.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices, Run
+from tests.trainers.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices, Run
 from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
 
 

@@ -1,7 +1,7 @@
 import torch
 import torch.distributed as dist
 
-from tests.sampling.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices, Run
+from tests.trainers.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices, Run
 from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
 
 

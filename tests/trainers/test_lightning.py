@@ -6,8 +6,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from tests.sampling.cases import flat
-from tests.sampling.scripts import with_lightning
-from tests.sampling.scripts.run import EPOCHS, Indices
+from tests.trainers.scripts import with_lightning
+from tests.trainers.scripts.run import EPOCHS, Indices
 from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error:Epoch|set_epoch")
