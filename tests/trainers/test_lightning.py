@@ -2,13 +2,15 @@
 
 import lightning
 import pytest
+import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from tests.sampling.cases import flat
 from tests.trainers.scripts import with_lightning
 from tests.trainers.scripts.run import EPOCHS, Indices
-from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
+from torchdata_kit import ConfigError, DDPIndexBatchSampler, ResumableLoader
+from torchdata_kit.trainers import ResumeCallback
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error:Epoch|set_epoch")
 BUDGET = 8000
@@ -36,21 +38,22 @@ class Module(with_lightning.Module):
         self.validated.append(self.current_epoch)
 
 
-class ModuleWithoutHook(Module):
-    def on_train_start(self):
-        pass
-
-
-def fit(module, folder, resume=None, **saving):
+def fit(module, folder, resume=None, callback=True, accumulate=1, **saving):
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **saving)
-    options = {"accelerator": "cpu", "num_sanity_val_steps": 0, **with_lightning.QUIET}
-    lightning.Trainer(max_epochs=EPOCHS, callbacks=saver, **options).fit(module, ckpt_path=resume)
+    lightning.Trainer(
+        max_epochs=EPOCHS,
+        callbacks=[saver, ResumeCallback()] if callback else saver,
+        accumulate_grad_batches=accumulate,
+        accelerator="cpu",
+        num_sanity_val_steps=0,
+        **with_lightning.QUIET,
+    ).fit(module, ckpt_path=resume)
     return module
 
 
 @pytest.mark.parametrize(
-    ("kind", "budget"),
-    [(ModuleWithoutHook, BUDGET), (Module, BUDGET), (Module, 2000), (Module, 20_000)],
+    ("callback", "budget"),
+    [(False, BUDGET), (True, BUDGET), (True, 2000), (True, 20_000)],
 )
 @pytest.mark.parametrize(
     "saving",
@@ -61,13 +64,12 @@ def fit(module, folder, resume=None, **saving):
     ],
     ids=["each step", "epoch end", "after validation"],
 )
-def test_any_checkpoint_resumes_to_every_item_once_an_epoch(saving, kind, budget, tmp_path):
-    unbroken = fit(kind(), tmp_path, **saving).batches
+def test_any_checkpoint_resumes_to_every_item_once_an_epoch(saving, callback, budget, tmp_path):
+    unbroken = fit(Module(), tmp_path, callback=callback, **saving).batches
     steps = range(STEPS, 2 * STEPS) if "every_n_train_steps" in saving else [STEPS]
     for step in steps:
-        resumed = fit(
-            kind(budget), tmp_path / "again", tmp_path / f"step={step}.ckpt", every_n_epochs=0
-        )
+        checkpoint = tmp_path / f"step={step}.ckpt"
+        resumed = fit(Module(budget), tmp_path / "again", checkpoint, callback, every_n_epochs=0)
         assert sorted(flat(unbroken[:step] + resumed.batches)) == [
             [index, epoch] for index in range(150) for epoch in range(EPOCHS)
         ]
@@ -77,7 +79,38 @@ def test_any_checkpoint_resumes_to_every_item_once_an_epoch(saving, kind, budget
 
 
 @pytest.mark.parametrize(("step", "budget"), [(STEPS + 2, 20_000), (STEPS, 2000)])
-def test_without_the_hook_an_epoch_that_is_cut_short_gets_a_warning(step, budget, tmp_path):
+def test_without_the_callback_an_epoch_that_is_cut_short_gets_a_warning(step, budget, tmp_path):
     fit(Module(), tmp_path, every_n_train_steps=1)
     with pytest.raises(UserWarning, match=r"Epoch 1 is being left \d+ steps early"):
-        fit(ModuleWithoutHook(budget), tmp_path / "again", tmp_path / f"step={step}.ckpt")
+        fit(Module(budget), tmp_path / "again", tmp_path / f"step={step}.ckpt", callback=False)
+
+
+class Summing(Module):
+    """Its one weight goes down by 1 for each item whose gradient reaches the optimizer."""
+
+    def __init__(self, budget=BUDGET):
+        super().__init__(budget)
+        self.model = torch.nn.ParameterList([torch.zeros(())])
+
+    def training_step(self, batch):
+        return self.model[0] * len(batch) * self.trainer.accumulate_grad_batches
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1)
+
+
+@pytest.mark.parametrize("budget", [BUDGET, 3000, 20_000])
+def test_under_accumulation_no_gradient_is_lost_however_often_a_run_resumes(budget, tmp_path):
+    options = {"accumulate": 2, "every_n_train_steps": 1, "enable_version_counter": False}
+    fit(Summing(), tmp_path, **options)
+    for step in (1, 1, 2):  # The second time, the checkpoint is as the first resumed run left it.
+        module = fit(Summing(budget), tmp_path, tmp_path / f"step={step}.ckpt", **options)
+        assert module.model[0].item() == -150 * EPOCHS
+
+
+def test_the_callback_refuses_a_loader_that_cannot_resume(tmp_path):
+    class Plain(Module):
+        train_dataloader = Module.val_dataloader
+
+    with pytest.raises(ConfigError, match="Return a ResumableLoader"):
+        fit(Plain(), tmp_path)

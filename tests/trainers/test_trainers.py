@@ -1,5 +1,3 @@
-import json
-import os
 import re
 import subprocess
 import sys
@@ -12,39 +10,9 @@ from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader
 
 from tests.sampling.cases import all_ranks, epoch_of, flat
+from tests.trainers.launch import LOOPBACK, ROOT, torchrun
 from tests.trainers.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices
 from torchdata_kit import ConfigError, DDPIndexBatchSampler
-
-ROOT = Path(__file__).parents[2]
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-
-
-def torchrun(trainer, folder, name, kill_at):
-    """Run a script on two processes: its exit status, its output, and each rank's batches."""
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"),
-        f"--rdzv-endpoint={folder / name}.launch",
-        *("-m", f"tests.trainers.scripts.with_{trainer}", folder, name, str(kill_at)),
-    ]
-    environment = {
-        **os.environ,
-        "GLOO_SOCKET_IFNAME": LOOPBACK,
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        "ACCELERATE_USE_CPU": "true",
-    }
-    output = folder / f"{name}.txt"
-    with output.open("w") as file:
-        launcher = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
-    try:
-        launcher.wait(timeout=240)
-    finally:
-        launcher.terminate()  # torchrun passes this on to its ranks
-        launcher.wait()
-    logs = sorted(folder.glob(f"{name}-*.jsonl"))
-    assert len(logs) == 2, output.read_text()
-    batches = [list(map(json.loads, log.read_text().splitlines())) for log in logs]
-    return launcher.returncode, output.read_text(), batches
 
 
 @pytest.mark.parametrize("trainer", ["torchrun", "lightning", "accelerate"])
@@ -108,13 +76,43 @@ def test_accelerate_resetting_the_epoch_gets_a_warning():
         list(loader)
 
 
-def test_the_recipes_in_the_docs_are_lines_of_the_scripts_that_run_here():
-    page = (ROOT / "docs" / "distributed.md").read_text()
-    recipes = re.findall(r"<!-- not run: .*?(with_\w+\.py) .*?-->\n```python\n(.*?)```", page, re.S)
-    assert len(recipes) == page.count("<!-- not run") > 0
-    for script, recipe in recipes:
-        source = (Path(__file__).parent / "scripts" / script).read_text()
-        rest = "".join(source.replace("run.loss(", "loss(").split())
-        for line in filter(str.strip, recipe.splitlines()):
-            _, found, rest = rest.partition("".join(line.split()))
-            assert found, f"{script} lacks this line, or has it earlier: {line}"
+@pytest.mark.parametrize(
+    ("page", "script"),
+    [
+        ("distributed.md", "with_torchrun.py"),
+        ("trainers.md", "with_lightning.py"),
+        ("trainers.md", "with_accelerate.py"),
+        ("trainers.md", "with_token_weights.py"),
+    ],
+)
+def test_the_recipes_in_the_docs_are_lines_of_the_scripts_that_run_here(page, script):
+    text = (ROOT / "docs" / page).read_text()
+    [recipe] = re.findall(rf"<!-- not run: [^\n]*{script} .*?-->\n```python\n(.*?)```", text, re.S)
+    source = (Path(__file__).parent / "scripts" / script).read_text()
+    rest = "".join(source.replace("run.loss(", "loss(").split())
+    for line in filter(str.strip, recipe.splitlines()):
+        _, found, rest = rest.partition("".join(line.split()))
+        assert found, f"{script} lacks this line, or has it earlier: {line}"
+
+
+@pytest.mark.parametrize(
+    ("name", "needed", "other"),
+    [
+        ("LoaderTrainer", "transformers", "lightning"),
+        # Where transformers is installed, Lightning's torchmetrics imports other parts of it.
+        ("ResumeCallback", "lightning", "transformers.trainer"),
+    ],
+)
+def test_each_trainer_needs_only_its_own_library_and_says_how_to_install_it(name, needed, other):
+    code = f"""
+import sys, pytest
+import torchdata_kit.trainers as trainers
+assert "torch" not in sys.modules
+sys.modules["{needed}"] = None
+with pytest.raises(ImportError, match=r"This needs {needed}.*pip install .*hf"):
+    trainers.{name}
+del sys.modules["{needed}"]
+trainers.{name}
+assert "{other}" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,1 +1,1 @@
-"""Training scripts that test_trainers.py runs on two processes. docs/distributed.md quotes them."""
+"""Training scripts that the tests run on two processes. The docs quote them."""

@@ -37,13 +37,16 @@ class Run:
         dist.init_process_group("gloo", meeting, rank=rank, world_size=world_size)
 
     def loss(self, model, batch):
+        self.receive(batch.tolist())
+        return (model(batch / 100) - 1).square().mean()
+
+    def receive(self, items):
         if self.steps == self.kill_at:
             dist.barrier()
             os.kill(os.getpid(), signal.SIGKILL)
         self.steps += 1
         with self.log.open("a") as log:
-            print(json.dumps(batch.tolist()), file=log)
-        return (model(batch / 100) - 1).square().mean()
+            print(json.dumps(items), file=log)
 
     def finish(self, model):
         torch.save(list(model.parameters()), self.log.with_suffix(".pt"))

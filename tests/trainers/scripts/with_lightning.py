@@ -4,6 +4,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from tests.trainers.scripts.run import BUDGET, EPOCHS, SAVE_EVERY, Indices, Run
 from torchdata_kit import DDPIndexBatchSampler, ResumableLoader
+from torchdata_kit.trainers import ResumeCallback
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 dataset = Indices()
@@ -20,11 +21,6 @@ class Module(lightning.LightningModule):
             dataset, batch_sampler=sampler, collate_fn=dataset.collate, num_workers=2
         )
 
-    def on_train_start(self):
-        loader = self.trainer.train_dataloader
-        counter = self.trainer.fit_loop.epoch_loop.batch_progress.current
-        counter.completed += len(loader) - loader.steps_left - counter.ready
-
     def training_step(self, batch):
         return self.run.loss(self.model, batch)
 
@@ -38,8 +34,13 @@ def main():
     saver = ModelCheckpoint(
         run.folder, "latest", every_n_train_steps=SAVE_EVERY, enable_version_counter=False
     )
-    options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "callbacks": saver, **QUIET}
-    trainer = lightning.Trainer(max_epochs=EPOCHS, use_distributed_sampler=False, **options)
+    options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", **QUIET}
+    trainer = lightning.Trainer(
+        max_epochs=EPOCHS,
+        callbacks=[ResumeCallback(), saver],
+        use_distributed_sampler=False,
+        **options,
+    )
     trainer.fit(module, ckpt_path=path if path.exists() else None)
     run.finish(module)
 
