@@ -28,6 +28,8 @@ from torchdata_kit.pack.format import (
     Header,
     staged_index,
 )
+from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.opening import open_pack, read_index_file
 from torchdata_kit.pack.shards import Stored
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import create, drafted_name, remove, remove_if_empty, write
@@ -36,6 +38,7 @@ from torchdata_kit.storage.requests import concurrently
 
 _WORK_NAME = re.compile(r"(commit|index|task)-[0-9a-f]{32}\.(json|parquet|arrow)")
 _RECEIPT_NAME = re.compile(r"task-[0-9a-f]{32}\.arrow")
+_STAGED_NAME = re.compile(r"index-[0-9a-f]{32}\.parquet")
 _CLAIM_NAME = re.compile(r"commit-[0-9a-f]{32}\.json")
 
 
@@ -61,10 +64,7 @@ class Destination:
         self, kind: str, metadata: Mapping[str, Any], stored: Stored, index: pa.Table
     ) -> Header:
         """Publish the pack whose shards have been written, and delete what it replaces."""
-        sink = pa.BufferOutputStream()
-        pq.write_table(index.combine_chunks(), sink, compression="zstd")
-        index_bytes = sink.getvalue().to_pybytes()
-        header = Header(kind, metadata, stored.fields, File.of(index_bytes), tuple(stored.shards))
+        header, index_bytes = _serialised(kind, metadata, stored, index)
         ours = header.to_bytes()
         if self._base not in (None, ours) and not self._overwrite:
             self._withdraw(header)
@@ -83,10 +83,7 @@ class Destination:
             self._take_claim(ours)
             if lost := self._lost_files(header):
                 remove(self._claim)
-                raise DataError(
-                    f"{lost[0]} was written, but is now missing or cut. Can "
-                    "every worker see this folder, and is another job using it? Run again."
-                )
+                raise _lost(lost[0])
             # An old claim would come back to life if its pack.json ever did.
             _remove_all(self._work, self._claims() - {self._claim.name})
             self._publish(ours, index_bytes)
@@ -200,6 +197,111 @@ class Destination:
             f"Another writer finished a pack at {self.folder} first, and that pack stands. "
             "To replace it, run again with overwrite=True."
         )
+
+
+class GrowingDestination(Destination):
+    """Commits a pack that is built on the standing one, ``pack``, which is ``None`` if none stands.
+
+    It differs from a replacement in three ways.
+
+    1. It deletes no shard. An open dataset may need it, and so may the rerun of another job.
+    2. Once it holds the claim it has succeeded, since a later writer builds on its pack.
+    3. If it opened in the middle of another's commit, that writer may only be slow, and may yet
+       write its older files over ours. So our claim and index stay, and it finishes them again.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        found = _read(folder / HEADER_NAME)
+        super().__init__(folder, overwrite=True)
+        self.pack: PackIndex | None = None
+        self._opened_in_a_commit = found != self._base
+        if self._base is not None:
+            self.pack = open_pack(folder)
+            if self.pack.header != Header.from_bytes(self._base, folder):
+                raise self._outrun()
+            if self._claims() and not self.pack.header.index.is_at(folder / INDEX_NAME):
+                self._opened_in_a_commit = True
+
+    def commit(
+        self, kind: str, metadata: Mapping[str, Any], stored: Stored, index: pa.Table
+    ) -> Header:
+        """Publish the grown pack, or raise ``ExistsError`` if another writer changed it first."""
+        header, index_bytes = _serialised(kind, metadata, stored, index)
+        if (ours := header.to_bytes()) == self._base:
+            self.keep(header)
+            return header
+        # Listed before the claim: whatever a later writer adds is not ours to delete.
+        work, staged = set(listing(self._work)), staged_index(self.folder, header.index)
+        if lost := self._lost_files(header):
+            raise _lost(lost[0]) if self._standing() == self._base else self._outrun()
+        with self.watching_rivals():
+            write(staged, index_bytes)
+            self._take_claim(ours)
+        # An old claim would come back to life if its pack.json ever did.
+        _remove_all(self._work, filter(_CLAIM_NAME.fullmatch, work - {self._claim.name}))
+        with contextlib.suppress(FileNotFoundError):  # A later writer has deleted our draft.
+            self._publish(ours, index_bytes)
+        Destination(self.folder, overwrite=True)  # Finishes the claim of one who overtook us.
+        self._remove_used_receipts(header, work)
+        if not self._opened_in_a_commit:
+            _remove_all(self._work, filter(_STAGED_NAME.fullmatch, work | {staged.name}))
+            remove(self._claim)
+            remove_if_empty(self._work)
+        return header
+
+    def keep(self, header: Header) -> None:
+        """Leave the standing pack as it is, and do what its writer was killed before doing."""
+        work = set(listing(self._work))
+        if not work or self._standing() != self._base:
+            return
+        if self._opened_in_a_commit and (index := read_index_file(self.folder, header.index)):
+            self._publish(self._base or b"", index)
+        self._remove_used_receipts(header, work)
+        remove(staged_index(self.folder, header.index))
+        _remove_all(self._work, filter(_CLAIM_NAME.fullmatch, work - {self._claim.name}))
+        remove_if_empty(self._work)
+
+    def _take_claim(self, ours: bytes) -> None:
+        with contextlib.suppress(FileExistsError):
+            create(self._claim, ours)
+        is_ours, standing = _read(self._claim) == ours, self._standing()
+        if standing != ours and not (is_ours and standing == self._base):
+            _remove_all(self._work, [self._claim.name] * is_ours)
+            raise self._outrun()
+
+    def _remove_used_receipts(self, header: Header, work: set[str]) -> None:
+        """Delete the receipts whose shards are all in the pack. Others belong to another job."""
+        shards = header.files.keys()
+
+        def remove_if_used(name: str) -> None:
+            receipt = (_read(self._work / name) or b"").decode("latin-1")
+            if shards >= set(SHARD_NAME.findall(receipt)):
+                remove(self._work / name)
+
+        concurrently(remove_if_used, list(filter(_RECEIPT_NAME.fullmatch, work)))
+
+    def _outrun(self) -> ExistsError:
+        return ExistsError(
+            f"Another writer changed the pack at {self.folder} first. Run this job again, to add "
+            "to the pack as it is now. The shards that this job wrote are kept."
+        )
+
+
+def _serialised(
+    kind: str, metadata: Mapping[str, Any], stored: Stored, index: pa.Table
+) -> tuple[Header, bytes]:
+    """A pack's header, and the bytes of its index."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(index.combine_chunks(), sink, compression="zstd")
+    data = sink.getvalue().to_pybytes()
+    return Header(kind, metadata, stored.fields, File.of(data), tuple(stored.shards)), data
+
+
+def _lost(file: Location) -> DataError:
+    return DataError(
+        f"{file} was written, but is now missing or cut. Can every worker see this folder, and is "
+        "another job using it? Run again."
+    )
 
 
 def _read(location: Location) -> bytes | None:

@@ -1,0 +1,282 @@
+"""Appending to a pack, and adding columns to it."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import torch
+
+from tests.pack.packs import clips, files_in, held_by, plain, shard_names, write_pack
+from torchdata_kit import (
+    CodecMaskDataset,
+    ConfigError,
+    DataError,
+    MelSpecDataset,
+    Pack,
+    merge_packs,
+    pack_codec,
+    pack_mels,
+)
+from torchdata_kit.pack.add_columns import add_columns
+from torchdata_kit.pack.append import Appender
+from torchdata_kit.pack.index import build_index
+from torchdata_kit.pack.known_clips import CLIP_KEY, content_key, segment_key
+from torchdata_kit.pack.shards import ShardWriter
+from torchdata_kit.storage.location import Location
+
+OLD, NEW = clips(0), clips(1, 3)
+pytestmark = pytest.mark.usefixtures("small_shards")
+
+
+def append(dest, items, kind="arrays", metadata=None, split="train", columns=None, appender=None):
+    """Append as a packer does: skip what is known, write shards, and commit."""
+    appender = appender or Appender(Location.of(dest))
+    appender.check(kind, metadata or {})
+    main = "mel" if kind == "mel" else "codes"
+    known, writer, ids = appender.known_clips(main), ShardWriter(appender.folder), []
+    for id, arrays in items.items():
+        if not known or not known.has(id, None, lambda arrays=arrays: arrays[main]):
+            writer.add(arrays, id)
+            ids.append(id)
+    stored, splits = writer.finish(), pa.array([split] * len(ids), pa.string())
+    rows = pa.table({"id": pa.array(ids, pa.string()), "split": splits, **(columns or {})})
+    index = build_index(rows, np.arange(len(ids)), stored.table()) if ids else rows
+    return appender.commit(kind, metadata or {}, stored, index)
+
+
+def pitches(items):
+    return [
+        {"id": id, "mos": len(each["text"]), "f0": each["codes"][0] / 2}
+        for id, each in items.items()
+    ]
+
+
+def sequences(dataset, count):
+    torch.manual_seed(0)
+    return [dataset[number]["y"].tolist() for number in range(count)]
+
+
+def mels(first, count):
+    return {f"m{n}": {"mel": np.full((4, 9), n, np.float32)} for n in range(first, first + count)}
+
+
+def test_appending_skips_known_rows_and_keeps_every_old_file(folder):
+    before = files_in(write_pack(folder, OLD))
+    report = append(folder, {**NEW, **OLD})
+    assert held_by(folder) == plain({**OLD, **NEW})
+    assert (report.items, report.splits) == (9, {"train": 9})
+    after = files_in(folder)
+    assert {name for name in before if before[name] != after[name]} == {
+        "pack.json",
+        "index.parquet",
+    }
+    assert append(folder, NEW).items == 9
+    assert files_in(folder) == after
+
+
+def test_appending_to_nothing_writes_the_pack_that_a_writer_does(tmp_path):
+    with pytest.raises(DataError, match="no items"):
+        append(tmp_path / "a", {})
+    append(tmp_path / "a", OLD)
+    assert files_in(tmp_path / "a") == files_in(write_pack(tmp_path / "b", OLD))
+
+
+def test_a_grown_pack_has_the_masks_of_one_packed_at_once(tmp_path):
+    append(write_pack(tmp_path / "grown", OLD), NEW)
+    add_columns(tmp_path / "grown", pitches({**OLD, **NEW}))
+    whole = CodecMaskDataset(write_pack(tmp_path / "whole", {**OLD, **NEW}))
+    assert sequences(CodecMaskDataset(tmp_path / "grown"), 9) == sequences(whole, 9)
+
+
+def test_a_dataset_that_is_open_keeps_working_also_in_a_worker_that_starts_later(folder):
+    add_columns(write_pack(folder, OLD), pitches(OLD))
+    dataset = CodecMaskDataset(folder, columns=["f0"])
+    add_columns(folder, [row | {"f0": np.ones(3)} for row in pitches(OLD)], overwrite=True)
+    append(folder, NEW)
+    as_a_spawned_worker_gets_it = pickle.loads(pickle.dumps(dataset))
+    for each in (dataset, as_a_spawned_worker_gets_it):
+        found = [each[number]["f0"].tolist() for number in range(len(each))]
+        assert found == [row["f0"].tolist() for row in pitches(OLD)]
+
+
+def test_old_items_keep_their_validation_split_also_when_they_share_a_clip(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchdata_kit.pack.arrays.SHARD_BYTES", 4000)
+    for id, arrays in mels(0, 4).items():
+        np.save(tmp_path / f"{id}.npy", arrays["mel"])
+    records = [
+        {"name": f"{id}-{caption}", "mel_path": f"{tmp_path}/{id}.npy"}
+        for caption in "ab"
+        for id in mels(0, 4)
+    ]
+    pack_mels(pd.DataFrame(records), tmp_path := tmp_path / "pack")
+
+    def names(split):
+        return [item["name"] for item in MelSpecDataset(tmp_path, split, valid_size=2)]
+
+    train, validation = names("train"), names("validation")
+    assert train == ["m2-a", "m3-a", "m2-b", "m3-b"]
+    shards = len(shard_names(tmp_path))
+    rows = [{"id": each["name"], "t5": np.full(900, n)} for n, each in enumerate(records)]
+    assert add_columns(tmp_path, rows).shards > shards  # The new arrays outgrow one shard.
+    assert [item["t5"].tolist() for item in Pack(tmp_path)] == [[n] * 900 for n in range(8)]
+    append(tmp_path, mels(7, 1), "mel", {"recipe": None}, split=None)
+    assert (names("train"), names("validation")) == ([*train, "m7"], validation)
+
+
+def test_a_known_id_with_other_content_is_refused(tmp_path):
+    write_pack(tmp_path, OLD)
+    id, arrays = next(iter(OLD.items()))
+    for codes in (arrays["codes"][::-1], arrays["codes"] + 2**16, arrays["codes"].reshape(2, -1)):
+        with pytest.raises(DataError, match=f"already has the id '{id}', but with another"):
+            append(tmp_path, {id: arrays | {"codes": codes}})
+    assert held_by(tmp_path) == plain(OLD)
+
+
+def test_a_clip_with_a_key_is_known_without_being_loaded(tmp_path):
+    file = content_key([b"RI", b"FF"])
+    keys = [file, segment_key(file, 0, 1), segment_key(file, 1, 1)]
+    append(write_pack(tmp_path, OLD), NEW, columns={CLIP_KEY: keys})
+    known = pickle.loads(pickle.dumps(Appender(Location.of(tmp_path)).known_clips("codes")))
+    assert known.has("utt1_0", content_key([b"RIFF"]), pytest.fail)
+    assert known.has("utt1_2", segment_key(file, 1.0, 1.0), pytest.fail)
+    assert not known.has("utt1", file, pytest.fail)
+    assert (known.has_id("utt1_1"), known.has_id("utt2")) == (True, False)
+    for other in (file, keys[2], segment_key(file, 0, 2), segment_key(file, 0, 1, channel=1)):
+        with pytest.raises(DataError, match="another file, segment or content"):
+            known.has("utt1_1", other, pytest.fail)
+    assert known.has("utt0_3", file, lambda: OLD["utt0_3"]["codes"])  # This row has no key.
+    assert CLIP_KEY not in Pack(tmp_path)[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "metadata", "key"),
+    [
+        ("mel", {"encoder": "a"}, "kind"),
+        ("codec", {"encoder": "b"}, "encoder"),
+        ("codec", {}, "encoder"),
+        ("codec", {"encoder": "a", "recipe": {"hop": 256}}, "recipe"),
+        ("codec", {"encoder": "a", "encodec_sr": 75}, "encodec_sr"),
+    ],
+)
+def test_other_settings_are_refused_before_any_work(tmp_path, kind, metadata, key):
+    append(tmp_path, OLD, "codec", {"encoder": "a", "encodec_sr": 50})
+    with pytest.raises(ConfigError, match=f"differ in their {key}"):
+        Appender(Location.of(tmp_path)).check(kind, metadata)
+
+
+def test_new_items_that_do_not_fit_leave_the_pack_as_it_was(tmp_path):
+    append(tmp_path, mels(0, 2), "mel", columns={"speaker": [1, 2]})
+    for items, settings, message in [
+        ({"x": {"mel": np.zeros((5, 9), np.float32)}}, {}, "number of bands"),
+        ({"x": {"mel": np.zeros((4, 9), np.float16)}}, {}, "fields"),
+        (mels(2, 1), {"split": None}, "has splits"),
+        (mels(2, 1), {"columns": {"speaker": ["ann"]}}, "different types"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            append(tmp_path, items, "mel", **settings)
+    assert len(Pack(tmp_path)) == 2
+
+
+def test_the_vocabulary_grows_but_never_changes_its_meaning(tmp_path):
+    first = {"vocab": {"a": 0, "b": 1}, "text_vocab_size": 2, "encoder_name": "here"}
+    append(tmp_path, OLD, "codec", first)
+    for vocab, message in [({"a": 1}, "it the id 0"), ({"c": 1}, "to 'b'"), ({}, "are ids")]:
+        with pytest.raises(DataError, match=message):
+            append(tmp_path, NEW, "codec", {"vocab": vocab})
+    more = {"vocab": {"b": 1, "c": 2}, "text_vocab_size": 3, "encoder_name": "there"}
+    append(tmp_path, NEW, "codec", more)
+    expected = {"vocab": {"a": 0, "b": 1, "c": 2}, "text_vocab_size": 3, "encoder_name": "here"}
+    assert Pack(tmp_path).metadata == expected
+
+
+def test_new_items_get_empty_values_for_what_was_added_before(tmp_path, caplog):
+    add_columns(write_pack(tmp_path, OLD), pitches(OLD))
+    append(tmp_path, NEW)
+    assert "stay empty for them: 'f0'" in caplog.text
+    pack = Pack(tmp_path)
+    assert (pack[-1]["mos"], pack[-1]["f0"].shape, pack[-1]["f0"].dtype) == (None, (0,), float)
+    assert pack[5]["f0"].tolist() == pitches(OLD)[5]["f0"].tolist()
+
+
+@pytest.mark.parametrize(
+    "form", [iter, pd.DataFrame, lambda rows: pd.DataFrame(rows).set_index("id")]
+)
+def test_columns_and_arrays_go_to_their_ids_in_any_order(folder, form):
+    old_shards = shard_names(write_pack(folder, OLD))
+    rows = [row | {"voiced": row["f0"] > 500, "note": None} for row in pitches(OLD)]
+    rows[2]["note"] = "noisy"
+    add_columns(Pack(folder), form(rows[::-1]))
+    assert held_by(folder) == plain(OLD)
+    assert set(old_shards) < set(shard_names(folder))
+    for item, row in zip(Pack(folder), rows, strict=True):
+        for name, value in row.items():
+            np.testing.assert_array_equal(item[name], value, strict=True)
+
+
+def test_every_row_with_an_id_gets_its_value(tmp_path):
+    pack_mels([{"name": id, **mels(n, 1)[f"m{n}"]} for n, id in enumerate("aba")], tmp_path)
+    add_columns(
+        tmp_path, [{"id": id, "up": id.upper(), "n": torch.tensor([ord(id)])} for id in "ba"]
+    )
+    found = [(item["up"], *item["n"]) for item in Pack(tmp_path)]
+    assert found == [("A", 97), ("B", 98), ("A", 97)]
+
+
+def test_an_existing_name_needs_overwrite(tmp_path):
+    add_columns(write_pack(tmp_path, OLD), [{"id": id, "a": 1, "b": np.ones((2, 3))} for id in OLD])
+    rows = [{"id": id, "a": "x", "b": np.arange(4)} for id in OLD]
+    with pytest.raises(ConfigError, match=r"already has 'a'.*overwrite=True"):
+        add_columns(tmp_path, rows)
+    add_columns(tmp_path, rows, overwrite=True)
+    item = Pack(tmp_path)[3]
+    assert (item["a"], item["b"].tolist()) == ("x", [0, 1, 2, 3])
+    assert item.keys() == {"id", "split", "codes", "text", "a", "b"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda rows: rows[1:], "have no row: 'utt0_0'"),
+        (lambda rows: [], "have no row"),
+        (lambda rows: [*rows, rows[0] | {"id": 7}], "no items with these ids: '7'"),
+        (lambda rows: [*rows, rows[0]], "repeated: 'utt0_0'"),
+        (lambda rows: [*rows, {"mos": 1}], 'with an "id"'),
+        (lambda rows: [{"id": id} for id in OLD], "nothing to add"),
+        (lambda rows: [*rows[1:], rows[0] | {"f0": None}], "5 of the 6 rows have arrays"),
+        (lambda rows: [*rows[1:], rows[0] | {"f0": np.ones((2, 2))}], "Item 'utt0_0'.*2 axes"),
+        (lambda rows: [row | {"f0.length": 1} for row in rows], "in the way"),
+        *(
+            (lambda rows, name=name: [row | {name: row["f0"]} for row in rows], "packing again")
+            for name in ("split", "codes", "text", "codes.length", "pack.position")
+        ),
+    ],
+)
+def test_bad_rows_are_refused_and_nothing_is_written(tmp_path, change, message):
+    pack_codec([{"id": id, **arrays} for id, arrays in OLD.items()], tmp_path)
+    before = files_in(tmp_path)
+    with pytest.raises(DataError, match=message):
+        add_columns(tmp_path, change(pitches(OLD)), overwrite=True)
+    assert files_in(tmp_path) == before
+
+
+def test_columns_need_a_pack(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no pack at"):
+        add_columns(tmp_path / "absent", pitches(OLD))
+
+
+def test_grown_packs_of_one_encoder_merge_whatever_it_was_called(tmp_path):
+    for name, items, size in (("a", OLD, 4), ("b", NEW, 9)):
+        metadata = {"encoder": "mimi", "encoder_name": name, "text_vocab_size": size}
+        append(tmp_path / name, items, "codec", metadata)
+        add_columns(tmp_path / name, pitches(items))
+    merge_packs([tmp_path / "a", tmp_path / "b"], tmp_path / "all")
+    assert held_by(tmp_path / "all") == plain({**OLD, **NEW})
+    merged = Pack(tmp_path / "all")
+    assert merged.metadata == {"encoder": "mimi", "encoder_name": "a", "text_vocab_size": 9}
+    assert merged[-1]["f0"].tolist() == pitches(NEW)[-1]["f0"].tolist()
+    append(tmp_path / "c", clips(2), "codec", {"encoder": "dac"})
+    add_columns(tmp_path / "c", pitches(clips(2)))
+    with pytest.raises(DataError, match="differ in their encoder"):
+        merge_packs([tmp_path / "a", tmp_path / "c"], tmp_path / "mixed")

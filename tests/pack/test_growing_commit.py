@@ -1,0 +1,101 @@
+"""Growing a pack, one storage operation at a time: racing writers, and killed ones."""
+
+import contextlib
+import itertools
+from functools import partial
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.pack.packs import clips, files_in, held_by, plain, put, shard_names, write_pack
+from tests.pack.test_commit import CHANGES, OLD, A, B, Killed, before_each, take_turns
+from tests.pack.test_growing import append, pitches
+from torchdata_kit import Pack
+from torchdata_kit.jobs.receipts import write_receipt
+from torchdata_kit.pack.add_columns import add_columns
+from torchdata_kit.pack.append import Appender
+from torchdata_kit.storage.location import Location
+
+GROWTHS = {
+    "append": lambda dest: append(dest, A),
+    "add_columns": lambda dest: add_columns(dest, pitches(OLD), overwrite=True),
+}
+
+
+def contents(dest):
+    return held_by(dest), list(Pack(dest)[0])
+
+
+@pytest.mark.parametrize("grow", GROWTHS.values(), ids=GROWTHS)
+def test_a_kill_at_any_write_leaves_the_old_pack_or_the_new_and_a_rerun_cleans_up(
+    folder, tmp_path, grow
+):
+    before = files_in(unbroken := write_pack(tmp_path / "unbroken", OLD))
+    old = contents(unbroken)
+    grow(unbroken)
+    seen = []
+    for step in itertools.count():
+        put(dest := f"{folder}/{step}", before)
+
+        def die(steps=itertools.count(), step=step):  # noqa: B008
+            if next(steps) >= step:
+                raise Killed
+
+        with before_each(CHANGES, die), contextlib.suppress(Killed):
+            grow(dest)
+            break
+        seen.append(contents(dest))
+        grow(dest)
+        assert files_in(dest) == files_in(unbroken)
+    assert [each for each, _ in itertools.groupby(seen)] == [old, contents(unbroken)]
+
+
+def append_until_it_stands(dest, items):
+    for _ in range(3):
+        with contextlib.suppress(FileExistsError):
+            return append(dest, items)
+    return None
+
+
+def race(dest, rivals, turns):
+    write_pack(dest, OLD)
+    actions = [partial(append_until_it_stands, dest, items) for items in rivals]
+    futures, seen = take_turns(actions, turns, lambda: held_by(dest))
+    assert [each for each in seen if isinstance(each, Exception)] == []
+    assert all(future.result() for future in futures)
+    assert sorted(seen[-1]) == sorted(plain({**OLD, **rivals[0], **rivals[1]}))
+
+
+@settings(max_examples=30)
+@given(is_same=st.booleans(), turns=st.lists(st.integers(0, 30), min_size=2, max_size=8))
+def test_of_two_racing_appends_none_is_lost(tmp_path_factory, is_same, turns):
+    race(tmp_path_factory.mktemp("race"), [A, A if is_same else B], turns)
+
+
+def test_an_append_that_stalls_at_any_step_for_the_whole_of_another_loses_nothing(tmp_path):
+    for step in range(32):
+        race(tmp_path / str(step), [A, B], [step, 999])
+
+
+def test_the_loser_of_a_race_is_told_and_keeps_its_work(folder):
+    loser = Appender(Location.of(write_pack(folder, OLD)))
+    receipts = [Location.of(f"{folder}/unfinished/task-{digit * 32}.arrow") for digit in "01"]
+    write_receipt(receipts[0], {shard_names(folder)[0]: 0}, b"")
+    write_receipt(receipts[1], {f"shard-{'f' * 32}.npy": 0}, b"")
+    append(folder, A)
+    with pytest.raises(FileExistsError, match="Run this job again"):
+        append(folder, B, appender=loser)
+    assert held_by(folder) == plain({**OLD, **A})
+    assert [name[-7:] for name in files_in(folder) if "task-" in name] == ["1.arrow"]
+    written = shard_names(folder)
+    append(folder, B)
+    assert (held_by(folder), shard_names(folder)) == (plain({**OLD, **A, **B}), written)
+
+
+def test_an_append_does_not_bring_back_a_pack_that_was_replaced(tmp_path):
+    appender = Appender(Location.of(write_pack(tmp_path, OLD)))
+    write_pack(tmp_path, clips(5), overwrite=True)
+    with pytest.raises(FileExistsError, match="Another writer"):
+        append(tmp_path, A, appender=appender)
+    assert held_by(tmp_path) == plain(clips(5))

@@ -1,0 +1,125 @@
+"""Give the items of shards that are already written further arrays.
+
+All of an item's arrays lie in one shard, which has a file for each. So a new array gets a file
+beside each old shard's. Where that file would be too large, the shard is listed several times:
+
+    shard 0: codes=A        ->    shard 0: codes=A, t5=X
+                                  shard 1: codes=A, t5=Y
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.format import SHARD_BYTES, File, Header
+from torchdata_kit.pack.index import SHARD, PackIndex, array_of_column
+from torchdata_kit.pack.shards import ShardWriter, Stored
+from torchdata_kit.pack.store import ShardStore
+from torchdata_kit.storage.location import Location
+from torchdata_kit.tensors import Ints
+
+CLIP_ARRAYS = ("codes", "mel", "wave")
+"""The arrays that are a packer's clips, which several rows may share."""
+
+_NO_LIMIT = 1 << 62
+
+
+def with_arrays(
+    folder: Location,
+    stored: Stored,
+    index: pa.Table,
+    arrays: Iterable[Mapping[str, Any]],
+    numbers: Ints | None = None,
+) -> tuple[Stored, pa.Table]:
+    """Write further arrays into ``folder``, and return the shards and the index that have them.
+
+    Row ``i`` gets the ``numbers[i]``-th of ``arrays``, by default the ``i``-th.
+    """
+    with Spool() as spool:
+        for number, each in enumerate(arrays):
+            spool.add(each, f"Item {number}")
+        return spool.attach(
+            folder, stored, index, np.arange(len(index)) if numbers is None else numbers
+        )
+
+
+class Spool:
+    """Keeps arrays in a temporary folder, so that they may come in any order and outgrow memory."""
+
+    def __enter__(self) -> "Spool":
+        self._temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._folder = Location.of(self._temporary.name)
+        self._writer = ShardWriter(self._folder)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._temporary.cleanup()
+
+    def add(self, arrays: Mapping[str, Any], where: object) -> None:
+        """Take one item's arrays. ``where`` names the item."""
+        self._writer.add(arrays, where)
+
+    def attach(
+        self, folder: Location, stored: Stored, index: pa.Table, numbers: Ints
+    ) -> tuple[Stored, pa.Table]:
+        """Give row ``i`` the ``numbers[i]``-th arrays, in place of any that have their names."""
+        spooled = self._writer.finish()
+        new = _as_index(spooled, spooled.table())
+        own = _as_index(stored, index).item_columns().column_names
+        if taken := [name for name in own if {name, array_of_column(name)} & spooled.fields.keys()]:
+            raise DataError(f"The column {taken[0]!r} is in the way of an array. Rename one.")
+        store = ShardStore(self._folder, new.header, None)
+        places = {name: new.places(name) for name in spooled.fields}
+        sizes = sum(
+            new.shapes(name).prod(1) * np.dtype(field.dtype).itemsize
+            for name, field in spooled.fields.items()
+        )
+
+        written, grown, groups = Stored(), Stored({**stored.fields, **spooled.fields}), []
+        for shard, rows in _groups(_as_index(stored, index), np.asarray(sizes)[numbers]):
+            distinct, copies = np.unique(numbers[rows], return_inverse=True)
+            read = store.read({name: each[distinct] for name, each in places.items()})
+            writer = ShardWriter(folder, _NO_LIMIT)
+            for views in zip(*(each.views() for each in read.values()), strict=True):
+                writer.add(dict(zip(read, views, strict=True)), folder)
+            part = writer.finish()
+            written.extend(Stored(part.fields, part.shards, [part.table().take(copies)]), folder)
+            grown.shards.append({**stored.shards[shard], **part.shards[0]})
+            groups.append(rows)
+        storage = written.table().take(np.argsort(np.concatenate(groups)))
+        return grown, with_columns(index, storage, replaced_arrays=spooled.fields)
+
+
+def with_columns(
+    index: pa.Table, columns: pa.Table, replaced_arrays: Iterable[str] = ()
+) -> pa.Table:
+    """The index with these columns. One that it has already keeps its place."""
+    names = set(replaced_arrays)
+    kept = {name: index[name] for name in index.column_names if array_of_column(name) not in names}
+    return pa.table(kept | dict(zip(columns.column_names, columns.columns, strict=True)))
+
+
+def _as_index(stored: Stored, table: pa.Table) -> PackIndex:
+    return PackIndex(Header("arrays", {}, stored.fields, File.of(), tuple(stored.shards)), table)
+
+
+def _groups(index: PackIndex, sizes: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each new shard's rows, with the old shard that they lie in.
+
+    Rows that share a clip stay together, since that is how a reader knows that they share it.
+    """
+    fields = index.header.fields
+    old_shards = index.places(next(iter(fields)))[:, SHARD].astype(np.int64)
+    clip_array = next((name for name in CLIP_ARRAYS if name in fields), None)
+    clips = index.clip_numbers(clip_array) if clip_array else np.arange(len(index))
+    order = np.lexsort((clips, old_shards))
+    for rows in np.split(order, np.flatnonzero(np.diff(old_shards[order])) + 1):
+        bytes_before = np.cumsum(sizes[rows]) - sizes[rows]
+        first_of_clip = np.searchsorted(clips[rows], clips[rows])
+        parts = bytes_before[first_of_clip] // SHARD_BYTES
+        for part in np.split(rows, np.flatnonzero(np.diff(parts)) + 1):
+            yield int(old_shards[rows[0]]), part
