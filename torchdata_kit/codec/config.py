@@ -11,7 +11,11 @@ from typing import Any
 
 from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.patterns import normalise_delays
+from torchdata_kit.codec.stored import check_is_codec, fitting_settings
 from torchdata_kit.errors import ConfigError, require_choice, require_int, require_number
+from torchdata_kit.pack.opening import open_pack
+from torchdata_kit.pack.reader import Pack, index_of, pack_location
+from torchdata_kit.storage.location import PathLike, StorageOptions
 from torchdata_kit.tensors import loads_safely
 
 _SPECIALS = ("empty_token", "eog", "audio_pad_token", "eos", "sos")
@@ -122,6 +126,23 @@ class CodecConfig(_Deriving):
         if isinstance(args, Mapping):
             return cls(**{name: args[name] for name in names if name in args})
         return cls(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+
+    @classmethod
+    def from_pack(
+        cls, pack: PathLike | Pack, *, storage_options: StorageOptions = None, **changes: Any
+    ) -> "CodecConfig":
+        """The config that fits a codec pack, with any fields in ``changes`` set as given.
+
+        It has the pack's codebooks, frame rate and vocabulary sizes. Its filters remove no item,
+        until ``changes`` sets one, such as ``audio_max_length=30``.
+        """
+        if unknown := sorted(changes.keys() - {field.name for field in fields(cls)}):
+            raise ConfigError(f"CodecConfig has no field named {unknown[0]!r}.")
+        folder = pack_location(pack, storage_options)
+        index = index_of(pack) if isinstance(pack, Pack) else open_pack(folder)
+        check_is_codec(index.header, folder)
+        reserved_text_ids = int(bool(changes.get("cfg_enhanced")))
+        return cls(**fitting_settings(index, reserved_text_ids, cls()) | changes)
 
     @property
     def vocab_size(self) -> int:
