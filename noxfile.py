@@ -44,7 +44,7 @@ def install(session, python, requirements, *groups):
 
 
 def run_in_shared_environment(session, *command, **variables):
-    """Run a module in the one environment of lint, tests and seaweedfs.
+    """Run a module in the one environment of lint, tests, seaweedfs and mimi.
 
     It is made again whenever the requirements change, or after ``.nox`` is deleted.
     """
@@ -126,6 +126,13 @@ def seaweedfs(session):
         session.run(conda, "create", "-qy", "-p", str(prefix), *channel, "seaweedfs", external=True)
     command = ("pytest", "-m", "s3", *session.posargs)
     run_in_shared_environment(session, *command, TORCHDATA_KIT_WEED=str(weed))
+
+
+@nox.session(python=False)
+def mimi(session):
+    """Run the tests that encode with the real kyutai/mimi, which is downloaded once (370 MB)."""
+    command = ("pytest", "-m", "mimi", *session.posargs)
+    run_in_shared_environment(session, *command, TORCHDATA_KIT_MIMI="1")
 
 
 @nox.session

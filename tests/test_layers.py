@@ -22,6 +22,8 @@ LAYERS = [
     {"batching"},
     {"sampling"},
     {"codec", "mel"},
+    {"lm", "wave"},
+    {"trainers"},
     {"diagnostics"},
     {"images"},
     {"merging"},

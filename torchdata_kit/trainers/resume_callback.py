@@ -3,7 +3,7 @@
 from torchdata_kit.errors import ConfigError, require_extra
 from torchdata_kit.sampling.loader import ResumableLoader
 
-require_extra("lightning", "hf")
+require_extra("lightning", "lightning")
 
 from lightning.pytorch import Callback, LightningModule, Trainer  # noqa: E402
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
