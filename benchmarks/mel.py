@@ -164,15 +164,12 @@ def making_mels(waves, targets):
         return lambda: sum(make(wave).shape[1] for wave in waves) * 256 / 22_050
 
     ours = all_waves(lambda wave: mel_spectrogram(wave, 22_050, "hifigan"))
-    # The floor: the same number of FFTs, of frames that are ready and stay in the CPU's cache.
-    block = torch.randn(64, 1024)
+    # The floor: the FFTs of the same frames, which are ready in memory, 128 at a time.
+    padded = [torch.from_numpy(np.pad(wave, 384, "reflect")) for wave in waves]
+    blocks = [each for w in padded for each in w.unfold(0, 1024, 256).contiguous().split(128)]
 
     def ffts_alone():
-        counts = [len(wave) // 256 for wave in waves]
-        for count in counts:
-            for first in range(0, count, len(block)):
-                torch.fft.rfft(block[: count - first])
-        return sum(counts) * 256 / 22_050
+        return sum(len(torch.fft.rfft(block)) for block in blocks) * 256 / 22_050
 
     contenders = {"mel_spectrogram": ours, "its FFTs alone": ffts_alone}
     with threadpool_limits(1):

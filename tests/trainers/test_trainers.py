@@ -109,7 +109,7 @@ import sys, pytest
 import torchdata_kit.trainers as trainers
 assert "torch" not in sys.modules
 sys.modules["{needed}"] = None
-with pytest.raises(ImportError, match=r"This needs {needed}.*pip install .*hf"):
+with pytest.raises(ImportError, match=r"This needs {needed}.*pip install .*(hf|lightning)"):
     trainers.{name}
 del sys.modules["{needed}"]
 trainers.{name}

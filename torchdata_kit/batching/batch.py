@@ -114,7 +114,7 @@ class WorkerBatch(dict[str, Any]):
             if value.dtype == torch.int64:
                 array = value.numpy()
                 array = array.astype(narrowest_integer(int(array.min()), int(array.max())))
-            elif value.dtype in (torch.float32, torch.float64, torch.bool):
+            elif value.dtype in (torch.int32, torch.float32, torch.float64, torch.bool):
                 array = value.detach().numpy()
             else:
                 continue

@@ -34,9 +34,8 @@ def epoch_keys(indices: Sequence[Any], follows_epoch: bool) -> Keys:
 
     If all the indices bring the same, as those from a sampler do, there is just one key.
     """
-    kinds = set(map(type, indices))
-    if len(kinds) == 1 and issubclass(kinds.pop(), EpochIndex):  # Its class holds the epoch.
-        indices = indices[:1]
+    if len(kinds := set(map(type, indices))) == 1 and issubclass(kind := kinds.pop(), EpochIndex):
+        return _one_key(kind.epoch * follows_epoch, kind.repeat)  # The class holds the epoch.
     if not follows_epoch:
         repeats = [index.repeat if isinstance(index, EpochIndex) else 0 for index in indices]
         return np.array([_hash(0, repeat) for repeat in repeats], np.uint64)
@@ -80,6 +79,11 @@ def uniforms(keys: Keys, first: int, count: int) -> NDArray[np.float64]:
 def generator(key: int, purpose: str) -> np.random.Generator:
     """An item's own generator, for a user's function. Each purpose gets another stream."""
     return np.random.Generator(np.random.PCG64([int(key), _hash(purpose)]))
+
+
+@lru_cache
+def _one_key(epoch: int, repeat: int) -> Keys:
+    return np.array([_hash(epoch, repeat)], np.uint64)
 
 
 @lru_cache(maxsize=4096)

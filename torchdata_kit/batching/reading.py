@@ -31,7 +31,7 @@ class BatchReader:
                 parts.append(part := self._read(source, rows, keys[places]))
                 part.places = places[part.places]
             batch = RaggedBatch.merge(parts)
-        return batch, keys.take(batch.places)
+        return batch, keys if len(batch.places) == len(keys) else keys[batch.places]
 
     def _read(self, source: Source, rows: Ints, keys: Keys) -> RaggedBatch:
         def report(row: int, cause: str) -> None:

@@ -156,14 +156,13 @@ class CodecMaskDataset(BatchedDataset):
     def _build(self, batch: RaggedBatch, keys: Keys) -> Built:
         # An item's random numbers decide its text dropout, its spans, then their mask tokens.
         config, masker, codes = self._config, self._masker, batch.arrays["codes"]
-        draws, masks = masker.rule.draws, None
-        if self._has_own_spans:
-            spans, counts = masker.stacked(batch.columns[SPANS])
-        else:
-            spans, counts = masker.draw(codes.lengths, keys, 1)
+        masks, width = None, self._width or 0
         if config.shuffle_mask_embedding:
-            masks = uniforms(keys, 1 + draws, masker.rule.max_spans).argsort(1)
-        y, y_lens = masker.build(codes, spans, counts, masks, self._width or 0)
+            masks = uniforms(keys, 1 + masker.rule.draws, masker.rule.max_spans).argsort(1)
+        if self._has_own_spans:
+            y, y_lens = masker.build(codes, *masker.stacked(batch.columns[SPANS]), masks, width)
+        else:
+            y, y_lens = masker.mask(codes, keys, 1, masks, width)
 
         texts = batch.arrays["text"]
         if config.cfg_enhanced and self._is_training:

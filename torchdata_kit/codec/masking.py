@@ -7,6 +7,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
+from torchdata_kit.batching.compiling import kernel
 from torchdata_kit.batching.keys import Keys
 from torchdata_kit.codec.config import CodecConfig, poisson_rate
 from torchdata_kit.codec.layout import Layout, build_sequences
@@ -66,6 +67,15 @@ class Masker:
         """Random spans for clips of these lengths, from each key's ``first`` number on."""
         return draw_spans(self.rule, self.thresholds, frames, keys, first)
 
+    def mask(
+        self, clips: Ragged, keys: Keys, first: int, masks: Ints | None = None, width: int = 0
+    ) -> tuple[Ints, Ints]:
+        """Do ``draw`` and then ``build`` in one call, since each call costs 5% of a batch."""
+        if masks is None:
+            masks = _in_order(len(keys), self.layout.max_spans)
+        settings = self.layout, self.delays, self.rule, self.thresholds
+        return _draw_and_build(*settings, clips.table, keys, first, masks, width)
+
     def stacked(self, lists: Sequence[Ints]) -> tuple[Ints, Ints]:
         """The spans of a batch, from an array ``[n, 2]`` for each clip."""
         spans = np.zeros((len(lists), self.layout.max_spans, 2), np.int64)
@@ -80,6 +90,22 @@ class Masker:
         if masks is None:
             masks = _in_order(len(counts), self.layout.max_spans)
         return build_sequences(self.layout, self.delays, clips.table, spans, counts, masks, width)
+
+
+@kernel
+def _draw_and_build(
+    layout: Layout,
+    delays: Ints,
+    rule: SpanRule,
+    thresholds: NDArray[np.float64],
+    clips: Ints,
+    keys: Keys,
+    first: int,
+    masks: Ints,
+    width: int,
+) -> tuple[Ints, Ints]:
+    spans, counts = draw_spans(rule, thresholds, clips[:, -1], keys, first)
+    return build_sequences(layout, delays, clips, spans, counts, masks, width)
 
 
 @lru_cache(maxsize=1024)

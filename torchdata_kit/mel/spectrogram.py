@@ -1,5 +1,6 @@
 """Turn waves into log-mel spectrograms."""
 
+import math
 from functools import lru_cache
 from typing import Any, overload
 
@@ -54,7 +55,7 @@ def _log_mel(wave: torch.Tensor, recipe: MelRecipe) -> torch.Tensor:
     count = recipe.frames(samples)
     if 0 in lead:
         return wave.new_empty(*lead, recipe.n_mels, count)
-    wave = wave.reshape(int(np.prod(lead)), samples)
+    wave = wave.reshape(math.prod(lead), samples)
     if recipe.clip:
         wave = wave.clamp(-1, 1)
     if samples < recipe._fewest_samples:
@@ -91,23 +92,24 @@ def _is_plain_cpu_tensor(wave: torch.Tensor) -> bool:
 
 def _bands_on_cpu(waves: torch.Tensor, count: int, recipe: MelRecipe) -> torch.Tensor:
     """What ``_bands`` gives, from kernels that make no temporary array of a wave's size."""
-    window, bands, bins, weights = (each.numpy() for each in _constants(recipe, waves.device))
+    window, edges, bins, weights = (each.numpy() for each in _constants(recipe, waves.device))
     mels = np.empty((len(waves), recipe.n_mels, count), np.float32)
-    block = np.empty((max(_BLOCK_SAMPLES // recipe.n_fft, 32), recipe.n_fft), np.float32)
+    # It comes from torch, whose memory is aligned as the FFT likes it.
+    block = waves.new_empty(max(_BLOCK_SAMPLES // recipe.n_fft, 32), recipe.n_fft)
+    frames, filterbank = block.numpy(), (edges, bins, weights)
     hop, padding = recipe.hop_length, recipe._explicit("padding")
-    epsilon = np.float32(recipe.epsilon)
     for wave, mel in zip(waves.contiguous().numpy(), mels, strict=True):
-        for first in range(0, count, len(block)):
-            frames = block[: count - first]
-            window_frames(wave, first * hop - padding, hop, window, frames)
-            spectra = torch.fft.rfft(torch.from_numpy(frames)).numpy().view(np.float32)
-            sum_bands(spectra, epsilon, recipe.power, (bands, bins, weights), mel, first)
+        for first in range(0, count, len(frames)):
+            used = count - first
+            window_frames(wave, first * hop - padding, hop, window, frames[:used])
+            spectra = torch.fft.rfft(block if used >= len(frames) else block[:used])
+            sum_bands(spectra.numpy(), recipe.epsilon, recipe.power, filterbank, mel, first)
     return torch.from_numpy(mels)
 
 
 def _bands(waves: torch.Tensor, count: int, recipe: MelRecipe) -> torch.Tensor:
     """Waves ``[B, N]`` become ``[B, n_mels, count]``, before the logarithm."""
-    window, bands, bins, weights = _constants(recipe, waves.device)
+    window, edges, bins, weights = _constants(recipe, waves.device)
     waves = _reflect(waves, recipe._explicit("padding"))
     frames = waves.unfold(-1, recipe.n_fft, recipe.hop_length)[:, :count]
     spectrum = torch.fft.rfft(frames * window)
@@ -119,19 +121,20 @@ def _bands(waves: torch.Tensor, count: int, recipe: MelRecipe) -> torch.Tensor:
     # Each band is a short weighted sum of bins. A matrix product would be no faster, and its
     # last bits would vary with the number of threads, and so between a pack and its files.
     by_bin = energy.flatten(0, 1).T.contiguous()
-    starts = torch.searchsorted(bands, torch.arange(recipe.n_mels, device=waves.device))
+    starts = edges[:-1]
     sums = functional.embedding_bag(bins, by_bin, starts, mode="sum", per_sample_weights=weights)
     return sums.view(recipe.n_mels, *frames.shape[:2]).transpose(0, 1)
 
 
 @lru_cache(maxsize=32)
 def _constants(recipe: MelRecipe, device: torch.device) -> tuple[torch.Tensor, ...]:
-    """The window; and the band, the bin and the weight of each filterbank entry that is not 0."""
+    """The window, and then the three arrays of a ``Filterbank``."""
     length = recipe._explicit("win_length")
     left = (recipe.n_fft - length) // 2
     filterbank = recipe.filterbank()
     bands, bins = np.nonzero(filterbank)
-    arrays = bands.copy(), bins.copy(), filterbank[bands, bins]
+    edges = np.searchsorted(bands, np.arange(recipe.n_mels + 1))
+    arrays = edges, bins.copy(), filterbank[bands, bins]
     with torch.inference_mode(False):  # Or a later call with gradients could not use them.
         window = torch.hann_window(length, dtype=torch.float32, device=device)
         window = functional.pad(window, (left, recipe.n_fft - length - left))

@@ -1,16 +1,15 @@
 """The steps of a mel spectrogram before and after its FFT, each in one pass over a few frames."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from torchdata_kit.batching.compiling import inner_kernel, kernel
-from torchdata_kit.batching.copying import Floats, fill
+from torchdata_kit.batching.copying import Floats
 from torchdata_kit.tensors import Ints
 
+Spectra = NDArray[np.complex64]
 Filterbank = tuple[Ints, Ints, Floats]
-"""The band, the bin and the weight of each entry of a filterbank that is not 0."""
-
-# The bands of this many frames are summed together, in a few vector instructions.
-_TILE = 32
+"""Its entries that are not 0: where those of each band start and end, their bins and weights."""
 
 
 @kernel
@@ -27,16 +26,17 @@ def window_frames(wave: Floats, start: int, hop: int, window: Floats, frames: Fl
             for sample in range(size):
                 out[sample] = samples[sample] * window[sample]
         else:
+            place = begin % period
             for sample in range(size):
-                place = (begin + sample) % period
                 out[sample] = wave[min(place, period - place)] * window[sample]
+                place = place + 1 if place + 1 < period else 0
 
 
 @inner_kernel
-def _energies(spectrum: Floats, epsilon: np.float32, power: float, out: Floats) -> None:
-    """``(re² + im² + epsilon) ** (power / 2)`` of a spectrum of pairs ``re, im``."""
+def _energies(spectrum: Spectra, epsilon: np.float32, power: float, out: Floats) -> None:
+    """``(re² + im² + epsilon) ** (power / 2)`` for each bin of a spectrum."""
     for bin in range(len(out)):
-        real, imaginary = spectrum[2 * bin], spectrum[2 * bin + 1]
+        real, imaginary = spectrum[bin].real, spectrum[bin].imag
         energy = real * real + imaginary * imaginary + epsilon
         out[bin] = np.sqrt(energy) if power == 1 else energy
     if power != 1 and power != 2:
@@ -45,33 +45,33 @@ def _energies(spectrum: Floats, epsilon: np.float32, power: float, out: Floats) 
 
 
 @inner_kernel
-def _add_weighted(filterbank: Filterbank, by_bin: Floats, sums: Floats) -> None:
-    """Add ``filterbank @ by_bin`` to ``sums``, in an order that no number of threads changes."""
-    bands, bins, weights = filterbank
-    for entry in range(len(weights)):
-        band, energies, weight = sums[bands[entry]], by_bin[bins[entry]], weights[entry]
-        for frame in range(len(band)):
-            band[frame] += weight * energies[frame]
+def _sum_four(filterbank: Filterbank, energies: Floats, mel: Floats, at: int, count: int) -> None:
+    """Write the bands of four frames side by side. ``count`` of them are real."""
+    edges, bins, weights = filterbank
+    for band in range(len(mel)):
+        first = second = third = fourth = np.float32(0)
+        for entry in range(np.uint64(edges[band]), np.uint64(edges[band + 1])):
+            bin, weight = np.uint64(bins[entry]), weights[entry]  # Unsigned: no test for index < 0.
+            first += weight * energies[0, bin]
+            second += weight * energies[1, bin]
+            third += weight * energies[2, bin]
+            fourth += weight * energies[3, bin]
+        sums = first, second, third, fourth
+        for frame in range(count):
+            mel[band, at + frame] = sums[frame]
 
 
 @kernel
 def sum_bands(
-    spectra: Floats, epsilon: np.float32, power: float, filterbank: Filterbank, mel: Floats, at: int
+    spectra: Spectra, epsilon: float, power: float, filterbank: Filterbank, mel: Floats, at: int
 ) -> None:
-    """Write the bands of ``spectra`` ``[T, 2 * bins]`` into ``mel[:, at : at + T]``."""
+    """Write the bands of ``spectra`` ``[T, bins]`` into ``mel[:, at : at + T]``."""
     used = 0
     for bin in filterbank[1]:
         used = max(used, bin + 1)
-    energies, by_bin = np.empty(used, np.float32), np.zeros((used, _TILE), np.float32)
-    sums = np.empty((len(mel), _TILE), np.float32)
-    for first in range(0, len(spectra), _TILE):
-        count = min(_TILE, len(spectra) - first)
+    energies = np.zeros((4, used), np.float32)
+    for first in range(0, len(spectra), 4):
+        count = min(4, len(spectra) - first)
         for frame in range(count):
-            _energies(spectra[first + frame], epsilon, power, energies)
-            for bin in range(used):
-                by_bin[bin, frame] = energies[bin]
-        fill(sums.reshape(-1), 0)
-        _add_weighted(filterbank, by_bin, sums)
-        for band in range(len(mel)):
-            for frame in range(count):
-                mel[band, at + first + frame] = sums[band, frame]
+            _energies(spectra[first + frame], np.float32(epsilon), power, energies[frame])
+        _sum_four(filterbank, energies, mel, at + first, count)
