@@ -88,6 +88,8 @@ class DraftDealer:
         margin = int(MARGIN * max(demands)) if settings.shuffle or settings.drop_last else 0
         if len(demands) > 1:
             margin = min(margin, max(demands) - min(demands))
+        elif settings.row_length and not settings.window:  # Full rows hardly vary in number.
+            margin //= 100
         demand = min(demands) - margin if settings.drop_last else max(demands) + margin
         batches = self._whole_steps(demand, sum(items.quotas))
         if settings.drop_last:
@@ -100,7 +102,8 @@ class DraftDealer:
         for _ in range(ATTEMPTS):
             draft = self._draft(pool, random)
             spare = self.batches - self._whole_steps(self._demand(draft), len(pool.indices))
-            if spare <= 0 if self._settings.drop_last else spare >= 0:
+            fits = (spare <= 0) if self._settings.drop_last else (spare >= 0)
+            if fits:
                 return self._finish(pool, draft, self.batches, random)
         return self._finish(pool, self._first_trial(), self.batches, random)
 
@@ -141,6 +144,7 @@ class DraftDealer:
         """Put some positions of one run in batches: their new order, and the batches' sizes."""
         settings = self._settings
         if settings.drop_last and not settings.row_length and len(run):
+            # What would not fill a batch goes now, at random. Later, it would be the shortest.
             size = max(settings.capacity(sum(axis[run].max().item() for axis in pool.axes)), 1)
             run = run[np.sort(permutation([len(run)], random)[len(run) % size :])]
         if not len(run):
@@ -197,7 +201,8 @@ class DraftDealer:
 
     def _require_a_step(self, trial: Draft, batches: int) -> None:
         pool = self._items.longest_pool()
-        runs = pool.edges.searchsorted(trial.slots[edges_of(trial.sizes)[:-1]], "right") - 1
+        first_items = trial.slots[edges_of(trial.sizes)[:-1]]
+        runs = set((pool.edges.searchsorted(first_items, "right") - 1).tolist())
         advice = "Use smaller batches, fewer ranks or drop_last=False."
         for label, run in self._items.first_runs(pool):
             if label is not None and run not in runs:
