@@ -19,7 +19,7 @@ from torchdata_kit.errors import ConfigError, DataError, require_extra
 from torchdata_kit.mel.dataset import MelSpecDataset
 from torchdata_kit.mel.recipes import MelRecipe
 from torchdata_kit.pack.opening import open_pack, read_header
-from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
+from torchdata_kit.sampling.sampler import DDPIndexBatchSampler, measured_plan
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tensors import to_numpy
 
@@ -60,9 +60,7 @@ def show(
             None, None, 1, 0, lengths=subject.lengths, max_tokens=max_tokens
         )
     if isinstance(subject, DDPIndexBatchSampler):
-        if not subject._planner.items.measured:
-            raise ConfigError("This sampler knows no lengths to draw. Give it lengths=.")
-        return drawing.draw_epoch(subject._epoch_plan(), subject.summary())
+        return drawing.draw_epoch(measured_plan(subject), subject.summary())
     if isinstance(subject, CodecMaskDataset):
         config = subject.config
     batch = subject if isinstance(subject, Mapping) else _some_items(subject)
