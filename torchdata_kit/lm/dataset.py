@@ -1,0 +1,221 @@
+"""Batches of text and codec tokens in one stream, for a causal language model."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from torchdata_kit.batching.bad_items import StandIns
+from torchdata_kit.batching.batch import Item
+from torchdata_kit.batching.dataset import BatchedDataset, Built
+from torchdata_kit.batching.keys import Keys
+from torchdata_kit.batching.ragged_batch import RaggedBatch, Record
+from torchdata_kit.batching.selection import Selection
+from torchdata_kit.batching.transforms import LongerItemError, Transform, check_function
+from torchdata_kit.codec.sources import shared_vocab
+from torchdata_kit.codec.transforms import CodecFunctions
+from torchdata_kit.corpora.identify import as_sources
+from torchdata_kit.errors import ConfigError, DataError, require_int
+from torchdata_kit.lm.collate import BATCH_KEYS, LMCollate, model_inputs
+from torchdata_kit.lm.id_ranges import UNLIMITED
+from torchdata_kit.lm.partners import NO_PARTNER, PartnerReader, draw_partners
+from torchdata_kit.lm.parts import takes_partner, takes_text
+from torchdata_kit.lm.rows import build_rows, pieces_of, sequence_lengths
+from torchdata_kit.lm.sources import open_for_template
+from torchdata_kit.lm.template import Template
+from torchdata_kit.pack.store import checked_cache
+from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.location import StorageOptions
+from torchdata_kit.tensors import Ints
+
+Self = TypeVar("Self", bound="CodecLMDataset")
+
+
+@dataclass(frozen=True)
+class _FunctionsOfTextAndCodes(CodecFunctions):
+    """Where the text counts towards an item's length, a transform may not lengthen it either."""
+
+    def accepted(self, record: Record, stored: Record) -> Record:
+        record = super().accepted(record, stored)
+        if len(record["text"]) > len(stored["text"]):
+            raise LongerItemError(len(stored["text"]), len(record["text"]))
+        return record
+
+
+class CodecLMDataset(BatchedDataset):
+    """Each item's text and codes as one sequence, in batches that ``model(**batch)`` takes.
+
+    ``dataset[i]`` is ``{"input_ids": [S], "labels": [S]}``, and ``dataset.lengths[i]`` is ``S``.
+
+    Args:
+        source: a pack, a corpus (its folder or a ``TextCorpus``), records, or a list of these.
+        template: how an item becomes a sequence.
+        row_length: pack items into rows of so many ids, in their order. Give the sampler the same.
+            By default each item has a padded row of its own.
+        partner_by: a column, such as ``"speaker"``. An item's partner is another clip of its source
+            with the same value there. Items without one are removed.
+        columns: columns, or further arrays of a pack, to add to items and batches.
+        transform: ``transform(record, rng)`` returns the record, changed before it is laid out.
+        seed: decides the partners and, with the epoch, what a transform draws.
+        on_error: ``"skip"`` leaves a bad item out of its batch, and logs it.
+        cache: where a remote pack's shards are kept.
+    """
+
+    collate: LMCollate
+
+    def __init__(
+        self,
+        source: Any,
+        split: str = "train",
+        *,
+        template: Template,
+        row_length: int | None = None,
+        partner_by: str | None = None,
+        columns: Sequence[str] = (),
+        transform: Transform | None = None,
+        seed: int = 0,
+        on_error: str = "raise",
+        cache: Cache | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        super().__init__(split, columns, seed, on_error)
+        if not self._split:
+            raise ConfigError(f'split must be a name such as "train", but is {split!r}.')
+        _check_template(template, partner_by)
+        check_function("transform", transform, "record")
+        if taken := set(BATCH_KEYS).intersection(self._columns):
+            raise ConfigError(f"The column {taken.pop()!r} has the name of one of a batch's keys.")
+        row_length = None if row_length is None else require_int("row_length", row_length, 1)
+        self._template, self._partner_by = template, partner_by
+        self.collate = LMCollate(template.pad_id, row_length)
+
+        opening = (self._split, self._errors, checked_cache(cache), storage_options)
+        opened = [open_for_template(template, each, *opening) for each in as_sources(source)]
+        if len(counts := sorted({each.limits.n_codebooks for each in opened})) > 1:
+            raise ConfigError(
+                f"The sources have from {counts[0]} to {counts[-1]} codebooks. Say how many to "
+                "use, with Codes(n_codebooks=...)."
+            )
+        sources = [each.source for each in opened]
+        limits = min((each.limits for each in opened), key=lambda limits: limits.n_codes)
+        self._pieces = pieces_of(template.parts, limits.n_codebooks)
+        self._vocab = shared_vocab(sources, limits)
+        self._frame_rates = [each.frame_rate for each in opened]
+        self._places = [each.places for each in opened if each.places is not None]
+        functions = _FunctionsOfTextAndCodes if takes_text(template.parts) else CodecFunctions
+        self._use(sources, None if transform is None else functions(transform, limits))
+        if partner_by is not None:
+            for each, _, rows in self._pair(partner_by).by_source():
+                each.remove("without a partner", np.isin(np.arange(len(each.table)), rows))
+
+    @property
+    def template(self) -> Template:
+        return self._template
+
+    @property
+    def row_length(self) -> int | None:
+        """The width of packed rows, or ``None`` if batches are padded."""
+        return self.collate.row_length
+
+    @property
+    def vocab(self) -> dict[str, int]:
+        """Each symbol's id, before the template's offset. It is empty if the texts came as ids."""
+        return self._vocab
+
+    def ordered_indices(self) -> Ints:
+        """Indices, shortest sequence first."""
+        return np.argsort(self.lengths, kind="stable")
+
+    def select(self: Self, mask_or_indices: Any) -> Self:
+        """A dataset of these items only. Their partners are drawn again, from among them."""
+        selected = super().select(mask_or_indices)
+        if self._partner_by is not None:
+            selected._pair(self._partner_by)
+        return selected
+
+    def _pair(self, column: str) -> Selection:
+        """Give each item a partner. Those that have none are removed, and returned."""
+        before = self._selection
+        partners = draw_partners(before, column, self._places)
+        is_kept = partners != NO_PARTNER
+        if not is_kept.any():
+            raise DataError(
+                f"None of the {len(before):,} items has a partner: no two clips of one source have "
+                f"the same {column!r}."
+            )
+        if not is_kept.all():
+            warnings.warn(
+                f"{(~is_kept).sum():,} of {len(before):,} items are removed, since no other clip "
+                f"has their {column!r}, and so they have no partner.",
+                stacklevel=3,
+            )
+        self._selection = before.take(np.flatnonzero(is_kept))
+        partners = (is_kept.cumsum() - 1)[partners[is_kept]]
+        self._reader = PartnerReader(**(vars(self._reader) | {"partners": partners}))
+        return before.take(np.flatnonzero(~is_kept))
+
+    def _widths(self, frames: Ints) -> Ints:
+        lengths = {"codes": frames}
+        if takes_text(self._template.parts):
+            lengths["text"] = self._selection.gather(
+                lambda source, rows: source.text_lengths(rows, self._errors)
+            )
+        if isinstance(self._reader, PartnerReader):
+            partners = self._reader.partners
+            lengths |= {f"partner.{name}": each[partners] for name, each in lengths.items()}
+        return np.asarray(sequence_lengths(self._pieces, lengths))
+
+    def _seconds(self) -> float | None:
+        if None in self._frame_rates:
+            return None
+        return float((self.frames / np.array(self._frame_rates)[self.groups]).sum())
+
+    def _random_settings(self) -> object:
+        return self._template, self._partner_by
+
+    def _build(self, batch: RaggedBatch, keys: Keys) -> Built:
+        pad_id, row_length = self.collate.pad_id, self.collate.row_length
+        rows = build_rows(self._pieces, batch.arrays, len(keys), pad_id, row_length)
+
+        def items() -> list[Item]:
+            # Each in memory of its own, so that keeping or sending an item does not take its batch.
+            flat = {"input_ids": rows.ids.ravel(), "labels": rows.labels.ravel()}
+            return [
+                {key: torch.from_numpy(ids[start:end].copy()) for key, ids in flat.items()}
+                for start, end in zip(rows.starts, rows.starts + rows.lengths, strict=True)
+            ]
+
+        return model_inputs(rows, row_length is not None), items
+
+    @cached_property
+    def _stand_ins(self) -> StandIns:
+        # Items that are longer than a row come last, since they could not stand in.
+        is_too_long = self.lengths > (self.row_length or UNLIMITED)
+        return StandIns(np.where(is_too_long, UNLIMITED, self.lengths))
+
+
+def _check_template(template: object, partner_by: object) -> None:
+    if not isinstance(template, Template):
+        raise ConfigError(
+            f"template must be a torchdata_kit.lm.Template, but is a {type(template).__name__}."
+        )
+    if takes_partner(template.parts) and partner_by is None:
+        raise ConfigError(
+            "The template has a part with partner=True. Name the column that partners share, as in "
+            'partner_by="speaker".'
+        )
+    if partner_by is not None and not takes_partner(template.parts):
+        raise ConfigError(
+            "partner_by is given, but the template has no part with partner=True. Add one, or "
+            "leave out partner_by."
+        )
+    if not any(part.loss for part in template.parts):
+        warnings.warn(
+            "No part of the template has loss=True, so every label is -100, and a model's loss "
+            "will be NaN.",
+            stacklevel=3,
+        )

@@ -1,0 +1,95 @@
+"""How many codes and text ids a template has room for, before one id would mean two things.
+
+Each codebook's ids begin somewhere, and so do the text's. They may go on up to the next id that
+means something else::
+
+    Text()  Tokens(50)  Codes(offset=60, stride=20), of 2 codebooks        pad_id=99
+    0 ... 50 ...... 59  60 ................. 79  80 ................. 98   99
+    60 text ids         20 codes                 19 codes
+
+Fixed tokens may lie among the text's ids, as a tokenizer's special tokens do.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from torchdata_kit.errors import ConfigError
+from torchdata_kit.lm.parts import Codes, Part, Text, Tokens
+
+UNLIMITED = 2**62
+
+
+class Room(NamedTuple):
+    """The values from 0 to ``size - 1`` fit. ``clash`` says why no more do, and what to change."""
+
+    size: int
+    clash: str = ""
+
+
+class IdRanges(NamedTuple):
+    """The room for codes and for text ids.
+
+    ``last_codebook`` is where the last codebook's ids begin, counted from the text's first id.
+    """
+
+    codes: Room
+    text: Room
+    last_codebook: int
+
+
+class _Start(NamedTuple):
+    """Where a range of ids begins. ``codebook`` is ``None`` unless the range is one codebook's."""
+
+    id: int
+    kind: type[Part]
+    name: str
+    codebook: int | None = None
+
+    def may_share_with(self, other: "_Start") -> bool:
+        if self.kind is Codes and other.kind is Codes:
+            codebooks = {self.codebook, other.codebook} - {None}
+            return self.id == other.id and len(codebooks) <= 1
+        return Codes not in (self.kind, other.kind)
+
+
+@lru_cache(maxsize=64)
+def id_ranges(parts: tuple[Part, ...], pad_id: int, n_codebooks: int) -> IdRanges:
+    """The room in a template, for items that have ``n_codebooks``."""
+    starts = [*_starts(parts, n_codebooks), _Start(pad_id, Tokens, "pad_id")]
+    rooms = {Codes: [Room(UNLIMITED)], Text: [Room(UNLIMITED)]}
+    for part in parts:
+        if isinstance(part, Codes) and part.stride:
+            clash = f"stride={part.stride} is too small. Raise it to the size of a codebook."
+            rooms[Codes].append(Room(part.stride, clash))
+    for start in starts:
+        for other in starts:
+            if start.kind in rooms and other.id >= start.id and not start.may_share_with(other):
+                clash = (
+                    f"the ids of {start.name} begin at {start.id}, and run into {other.name} at "
+                    f"{other.id}. Move one of them."
+                )
+                rooms[start.kind].append(Room(other.id - start.id, clash))
+    codes, text = (min(rooms[kind], key=lambda room: room.size) for kind in (Codes, Text))
+    last_codebook = max(start.id for start in starts if start.kind is Codes)
+    first_text = min((start.id for start in starts if start.kind is Text), default=0)
+    return IdRanges(codes, text, last_codebook - first_text)
+
+
+def require_room(room: Room, needed: int, what: str) -> None:
+    """Refuse a template that has no room for ``needed`` values. ``what`` says whose they are."""
+    if needed > room.size:
+        raise ConfigError(f"The template's ids overlap for {what}: {room.clash}")
+
+
+def _starts(parts: tuple[Part, ...], n_codebooks: int) -> Iterator[_Start]:
+    for part in parts:
+        if isinstance(part, Tokens):
+            yield from (_Start(id, Tokens, "a fixed token") for id in part.ids)
+        elif isinstance(part, Text):
+            yield _Start(part.offset, Text, "the text")
+        elif not part.stride:
+            yield _Start(part.offset, Codes, "the codes")
+        else:
+            for k in range(part.n_codebooks or n_codebooks):
+                yield _Start(part.offset + k * part.stride, Codes, f"codebook {k}", k)

@@ -1,0 +1,109 @@
+"""Voice prompts: draw another clip of each item's speaker, and read it along with the item."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from torchdata_kit.batching.keys import Keys
+from torchdata_kit.batching.ragged_batch import RaggedBatch
+from torchdata_kit.batching.reading import BatchReader
+from torchdata_kit.batching.selection import Selection
+from torchdata_kit.batching.source import Source
+from torchdata_kit.errors import ConfigError
+from torchdata_kit.lm.sources import ClipPlaces
+from torchdata_kit.tables.columns import value_numbers
+from torchdata_kit.tensors import Ints
+
+NO_PARTNER = -1
+
+
+def draw_partners(selection: Selection, column: str, places: Sequence[ClipPlaces]) -> Ints:
+    """Each item's partner among these items, or ``NO_PARTNER``. ``places`` has one for each source.
+
+    Partners never cross sources, since two corpora may give one name to two speakers.
+    """
+    partners = np.full(len(selection), NO_PARTNER)
+    for group, source in enumerate(selection.sources):
+        (items,) = (selection.groups == group).nonzero()
+        speakers = _speakers(source, column, selection.rows[items])
+        items, speakers = items[speakers >= 0], speakers[speakers >= 0]
+        shards, clips = (each[selection.rows[items]] for each in places[group])
+        drawn = _draw(speakers, shards, clips, selection.keys[items])
+        partners[items] = np.where(drawn == NO_PARTNER, NO_PARTNER, items[drawn])
+    return partners
+
+
+def _speakers(source: Source, column: str, rows: Ints) -> Ints:
+    """A number for the speaker of each of these rows, or -1 where the cell is empty."""
+    names = [field.name for field in source.table.schema if not pa.types.is_nested(field.type)]
+    if column not in names:
+        raise ConfigError(
+            f"partner_by is {column!r}, but the columns of numbers or text that {source.name} has "
+            f"are {names}."
+        )
+    cells = source.table[column].take(rows)
+    is_empty = np.asarray(pc.is_null(cells, nan_is_null=True))
+    if pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type):
+        is_empty = np.asarray(pc.equal(cells, "").fill_null(True))
+    return np.where(is_empty, -1, value_numbers(cells))
+
+
+def _draw(speakers: Ints, shards: Ints, clips: Ints, keys: Keys) -> Ints:
+    """Each item's partner, as a position in these arrays.
+
+    1. Items that share a clip count as one, so that no clip is its own prompt.
+    2. A speaker's clips are sorted by shard, and within a shard by their random keys.
+    3. A clip takes the next of its shard, and the last takes the first. So each is a prompt once.
+    4. A clip that is alone in its shard takes the next of its speaker instead.
+    """
+    by_clip = np.lexsort((keys, clips, speakers))
+    is_first = _starts_run(speakers[by_clip], clips[by_clip])
+    distinct = by_clip[is_first]
+    order = np.lexsort((keys[distinct], shards[distinct], speakers[distinct]))
+    ring, own = distinct[order], np.arange(len(distinct))
+
+    following = _next_in_run(_starts_run(speakers[ring], shards[ring]))
+    following = np.where(following == own, _next_in_run(_starts_run(speakers[ring])), following)
+    of_clip, partners = np.empty_like(own), np.empty_like(by_clip)
+    of_clip[order] = np.where(following == own, NO_PARTNER, ring[following])
+    partners[by_clip] = of_clip[is_first.cumsum() - 1]
+    return partners
+
+
+def _starts_run(*columns: Ints) -> Ints:
+    """Whether each row of these columns differs from the row before it."""
+    differs = np.ones(len(columns[0]), bool)
+    differs[1:] = np.any([column[1:] != column[:-1] for column in columns], 0)
+    return differs
+
+
+def _next_in_run(starts_run: Ints) -> Ints:
+    """Each place's successor, where the last of a run is followed by that run's first."""
+    following = np.arange(1, len(starts_run) + 1)
+    following[np.roll(starts_run, -1)] = np.flatnonzero(starts_run)
+    return following
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartnerReader(BatchReader):
+    """Adds the arrays ``partner.codes`` and ``partner.text``, in the same read as the items."""
+
+    partners: Ints
+
+    def read(self, selection: Selection, items: Ints, epoch_keys: Keys) -> tuple[RaggedBatch, Keys]:
+        size, both = len(items), np.concatenate([items, self.partners[items]])
+        batch, keys = super().read(selection, both, np.resize(epoch_keys, 2 * size))
+        found = np.full(2 * size, -1)
+        found[batch.places] = np.arange(len(batch))
+        own, theirs = found[:size], found[size:]
+        for item in items[(own >= 0) & (theirs < 0)]:
+            source = selection.sources[selection.groups[item]]
+            self.errors.report(f"{source.describe(selection.rows[item])}: its partner is bad.")
+        is_usable = (own >= 0) & (theirs >= 0)
+        usable = batch.take(own[is_usable])
+        for name, arrays in batch.arrays.items():
+            usable.arrays[f"partner.{name}"] = arrays.take(theirs[is_usable])
+        return usable, keys[own[is_usable]]

@@ -1,0 +1,180 @@
+"""The one definition of where each id goes: in an item's sequence, and in a batch's rows.
+
+Items of 3, 2 and 4 ids, padded and then packed into rows of 7::
+
+    input_ids   attention_mask      input_ids       position_ids
+    a a a _     1 1 1 0             a a a b b _ _   0 1 2 0 1 0 1
+    b b _ _     1 1 0 0             c c c c _ _ _   0 1 2 3 0 1 2
+    c c c c     1 1 1 1
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torchdata_kit.batching.compiling import kernel
+from torchdata_kit.batching.copying import copy_integers
+from torchdata_kit.errors import ConfigError
+from torchdata_kit.lm.id_ranges import UNLIMITED
+from torchdata_kit.lm.parts import Part, Text, Tokens, array_name
+from torchdata_kit.pack.ragged import SHAPE, Ragged
+from torchdata_kit.tensors import Ints
+
+NO_LOSS = -100
+"""The label that torch's cross-entropy ignores."""
+
+_ARRAYS = ("codes", "text", "partner.codes", "partner.text")
+_FIXED_TOKEN = -1
+_UNUSED = np.empty((0, SHAPE + 1), np.int64)
+
+# The columns of a table of pieces. `_ARRAY` is a position in `_ARRAYS`, or `_FIXED_TOKEN`.
+_ARRAY, _OFFSET, _STRIDE, _CODEBOOKS, _MAX_FRAMES, _LOSS = range(6)
+
+
+class Rows(NamedTuple):
+    """A built batch.
+
+    Attributes:
+        ids, labels: ``[rows, width]``.
+        positions: ``[rows, width]``: the position ids of packed rows, or else the attention mask.
+        starts, lengths: where each item lies in the flattened rows.
+        bounds: where the sequences of packed rows start and end. A row's padding is one of them.
+        longest: the length of the longest of those sequences.
+    """
+
+    ids: Ints
+    labels: Ints
+    positions: Ints
+    starts: Ints
+    lengths: Ints
+    bounds: NDArray[np.int32]
+    longest: int
+
+
+def pieces_of(parts: Sequence[Part], n_codebooks: int) -> Ints:
+    """Parts as the table that the kernel takes, with a row for each array and each fixed token.
+
+    A text is read as a clip of one codebook. ``n_codebooks`` is what "all codebooks" means.
+    """
+    pieces = []
+    for part in parts:
+        if isinstance(part, Tokens):
+            pieces += [(_FIXED_TOKEN, id, 0, 1, 1, part.loss) for id in part.ids]
+            continue
+        shape = (0, 1, UNLIMITED)
+        if not isinstance(part, Text):
+            shape = (part.stride, part.n_codebooks or n_codebooks, part.max_frames or UNLIMITED)
+        pieces.append((_ARRAYS.index(array_name(part)), part.offset, *shape, part.loss))
+    return np.array(pieces, np.int64).reshape(-1, _LOSS + 1)
+
+
+def sequence_lengths(pieces: Ints, lengths: Mapping[str, Ints]) -> Any:
+    """How many ids each item has, from the length of each of its arrays."""
+    return sum(
+        1 if array == _FIXED_TOKEN else codebooks * np.minimum(lengths[_ARRAYS[array]], most)
+        for array, codebooks, most in pieces[:, [_ARRAY, _CODEBOOKS, _MAX_FRAMES]].tolist()
+    )
+
+
+def build_rows(
+    pieces: Ints, arrays: Mapping[str, Ragged], size: int, pad_id: int, row_length: int | None
+) -> Rows:
+    """Lay out ``size`` items, each in a padded row of its own unless there is a ``row_length``."""
+    tables = tuple([arrays[name].table if name in arrays else _UNUSED for name in _ARRAYS])
+    rows = Rows(*_build_rows(pieces, tables, size, pad_id, row_length or 0))
+    if row_length is not None and rows.longest > row_length:
+        raise ConfigError(
+            f"An item of {rows.longest:,} ids does not fit row_length={row_length}. Raise it, or "
+            f"leave such items out with dataset.select(dataset.lengths <= {row_length})."
+        )
+    return rows
+
+
+@kernel
+def _write_array(piece: Ints, array: Ints, out: Ints) -> None:
+    """Write the first frames of one text or clip. ``out`` has exactly their number of ids."""
+    codebooks = piece[_CODEBOOKS]
+    stored = array[SHAPE] if len(array) > SHAPE + 1 else 1
+    if stored < codebooks:
+        raise IndexError("A clip has too few codebooks.")
+    # Codes are stored frame after frame, so they are one run unless some codebooks are left out.
+    run = max(len(out), 1) if stored == codebooks else codebooks
+    for number in range(len(out) // run):
+        target = out[number * run : (number + 1) * run]
+        copy_integers(array, number * stored, np.int64(1), piece[_OFFSET], target)  # type: ignore[arg-type]
+    if piece[_STRIDE]:
+        for codebook in range(1, codebooks):
+            own_ids, shift = out[codebook::codebooks], codebook * piece[_STRIDE]
+            for frame in range(len(own_ids)):
+                own_ids[frame] += shift
+
+
+@kernel
+def _count_up(out: Ints, first: int, step: int) -> None:
+    """Fill ``out`` with ``first``, ``first + step``, ..."""
+    for place in range(len(out)):
+        out[place] = first + place * step
+
+
+@kernel
+def _build_rows(
+    pieces: Ints, tables: tuple[Ints, ...], size: int, pad_id: int, row_length: int
+) -> tuple[Any, ...]:
+    """The members of ``Rows``. An item that is longer than a row widens all the rows."""
+    # 1. Measure each piece of each item.
+    counts, lengths = np.empty((size, len(pieces)), np.int64), np.empty(size, np.int64)
+    width = row_length
+    for item in range(size):
+        lengths[item] = 0
+        for number in range(len(pieces)):
+            piece, frames = pieces[number], 1
+            if piece[_ARRAY] != _FIXED_TOKEN:
+                frames = max(min(tables[piece[_ARRAY]][item, -1], piece[_MAX_FRAMES]), 0)
+            counts[item, number] = frames * piece[_CODEBOOKS]
+            lengths[item] += counts[item, number]
+        width = max(width, lengths[item])
+
+    # 2. Place each item after the one before it, or in a new row if it must.
+    starts, rows, end = np.empty(size + 1, np.int64), 0, 0
+    for item in range(size):
+        if not row_length or not rows or end + lengths[item] > rows * width:
+            end, rows = rows * width, rows + 1
+        starts[item] = end
+        end += lengths[item]
+    starts[size] = rows * width
+
+    # 3. Write each item, and then the padding between it and the next.
+    shape = (rows, width)
+    ids, labels = np.empty(rows * width, np.int64), np.empty(rows * width, np.int64)
+    positions, bounds = np.empty(rows * width, np.int64), np.empty(2 * size + 1, np.int32)
+    is_packed, zero = np.int64(row_length > 0), np.int64(0)
+    bounds[0] = sequences = longest = 0
+    for item in range(size):
+        start = end = starts[item]
+        for number in range(len(pieces)):
+            piece, stop = pieces[number], end + counts[item, number]
+            own_ids, own_labels = ids[end:stop], labels[end:stop]
+            if piece[_ARRAY] == _FIXED_TOKEN:
+                own_ids[0] = piece[_OFFSET]
+            else:
+                _write_array(piece, tables[piece[_ARRAY]][item], own_ids)
+            has_loss = piece[_LOSS] != 0
+            for place in range(len(own_ids)):
+                own_labels[place] = own_ids[place] if has_loss else NO_LOSS
+            end = stop
+        if end > start:
+            labels[start] = NO_LOSS  # Or the sequence before it would have to predict it.
+        stop = starts[item + 1]
+        _count_up(ids[end:stop], pad_id, zero)
+        _count_up(labels[end:stop], np.int64(NO_LOSS), zero)
+        _count_up(positions[start:end], 1 - is_packed, is_packed)
+        _count_up(positions[end:stop], zero, is_packed)
+        for bound in (end, stop):
+            if bound > bounds[sequences]:
+                longest = max(longest, bound - bounds[sequences])
+                sequences += 1
+                bounds[sequences] = bound
+    matrices = ids.reshape(shape), labels.reshape(shape), positions.reshape(shape)
+    return (*matrices, starts[:size], lengths, bounds[: sequences + 1], longest)
