@@ -9,8 +9,10 @@ import torch
 from PIL import Image
 
 from tests.codec.data import make_records, write_corpus
+from tests.lm import oracle
 from torchdata_kit import (
     CodecConfig,
+    CodecLMDataset,
     CodecMaskDataset,
     ConfigError,
     DataError,
@@ -64,6 +66,24 @@ def test_showing_a_dataset_or_its_source_leaves_the_global_generator_alone(tmp_p
     assert torch.equal(before, torch.get_rng_state())
 
 
+def losses(figure):
+    """No loss, loss and padding, by their first letters."""
+    return ["".join("nlp"[role] for role in row) for row in figure.axes[0].images[0].get_array()]
+
+
+def test_a_language_models_rows_show_their_items_loss_and_padding():
+    sizes = {"a": 1, "b": 2, "c": 3, "too long": 20}
+    records = [{"id": id, "codes": [[5] * size], "text": [1]} for id, size in sizes.items()]
+    padded = CodecLMDataset(records[:3], template=oracle.SPEECH)
+    assert losses(show(padded)) == ["nnnllpp", "nnnlllp", "nnnllll"]
+    assert losses(show(padded[0])) == ["nnnll"]
+    for row_length, rows in ((12, ["nnnllnnnlllp", "nnnllllppppp"]), (18, ["nnnllnnnlllnnnllll"])):
+        figure = show(CodecLMDataset(records, template=oracle.SPEECH, row_length=row_length))
+        assert losses(figure) == rows
+    starts = [line[0, 0] + 0.5 for line in figure.axes[0].collections[0].get_segments()]
+    assert (starts, title(figure.axes[0])) == ([0, 5, 11], "items: 3; padding: 0.0%")
+
+
 def test_a_mel_batch_shows_its_padding_and_its_captions_as_plain_text(tmp_path):
     captions = [r"$\nonsense{ for 5$", "bell\x07 and \x1b[2J"]
     for name, frames in (("a", 30), ("b", 20)):
@@ -99,6 +119,7 @@ def test_a_sampler_shows_its_lengths_and_the_shape_of_every_batch():
     ("subject", "options", "message"),
     [
         ({"audio": [1]}, {}, "keys"),
+        ({"input_ids": [1, 2], "labels": [1]}, {}, "shape of input_ids"),
         ({"mel": np.zeros(3)}, {}, "shape"),
         ({"mel": np.zeros((2, 3))}, {"max_tokens": 5}, "dataset or a source"),
         (DDPIndexBatchSampler([0, 1], 1), {}, "lengths="),

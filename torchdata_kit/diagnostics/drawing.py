@@ -1,8 +1,8 @@
-"""The three pictures: codec sequences, a mel batch, and an epoch's batches."""
+"""The pictures: codec sequences, a language model's rows, a mel batch, and an epoch's batches."""
 
 import io
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from torchdata_kit.codec.masking import layout_of
 from torchdata_kit.codec.sequences import loss_mask, parse_sequence
 from torchdata_kit.diagnostics.printable import printable
 from torchdata_kit.errors import DataError
+from torchdata_kit.lm.rows import NO_LOSS
 from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.summary import SamplerSummary
 
@@ -28,6 +29,7 @@ ROLES = {
     "fill": "#D9D9D9",
     "padding": "#FFFFFF",
 }
+_ROW_ROLES = {"no loss": ROLES["kept"], "loss": ROLES["masked"], "padding": ROLES["padding"]}
 _INCHES_WIDE = 10
 _MOST_LABELLED_COLUMNS = 40
 
@@ -44,15 +46,12 @@ class _Figure(Figure):
 def draw_sequences(y: NDArray[Any], config: CodecConfig) -> Figure:
     """``[B, K, S]``: each item's rows, coloured by role. Short ones show their tokens too."""
     figure, panels = _stacked(len(y), 0.55 + min(0.27 * y.shape[1], 1.5))
-    colours = ListedColormap(list(ROLES.values()))
     for panel, sequence in zip(panels, y, strict=True):
         try:
             codes, spans = parse_sequence(sequence, config)
         except DataError as error:
             raise DataError(f"{error} If y was made with other settings, pass config=.") from None
-        roles = _roles(sequence, config, bool(spans))
-        limits: dict[str, Any] = {"vmin": -0.5, "vmax": len(ROLES) - 0.5}
-        panel.imshow(roles, colours, aspect="auto", interpolation="nearest", **limits)
+        _paint(panel, _roles(sequence, config, bool(spans)), ROLES)
         masked = ", ".join(f"{start}:{end}" for start, end in spans) or "none"
         _title(panel, f"{codes.shape[1]} frames; masked: {masked}")
         panel.set(ylabel="codebook", yticks=range(0, len(sequence), len(sequence) // 8 + 1))
@@ -62,8 +61,25 @@ def draw_sequences(y: NDArray[Any], config: CodecConfig) -> Figure:
                 name = names.get(int(token), str(token))
                 panel.text(column, row, name, ha="center", va="center", fontsize=7)
     panels[-1].set_xlabel("column")
-    patches = [Patch(facecolor=c, edgecolor="grey", label=role) for role, c in ROLES.items()]
-    figure.legend(handles=patches, loc="outside upper right", ncols=len(ROLES), frameon=False)
+    _legend(figure, ROLES)
+    return figure
+
+
+def draw_rows(
+    ids: NDArray[Any], labels: NDArray[Any], starts: NDArray[Any], is_padding: NDArray[Any]
+) -> Figure:
+    """Four arrays ``[rows, W]``: each id coloured by its loss, and a line where an item starts."""
+    figure, (panel,) = _stacked(1, 0.6 + 0.3 * len(ids))
+    _paint(panel, np.select([is_padding, labels != NO_LOSS], [2, 1], 0), _ROW_ROLES)
+    rows, columns = np.nonzero(starts & ~is_padding)
+    panel.vlines(columns - 0.5, rows - 0.5, rows + 0.5, "black", linewidth=1)
+    panel.hlines(np.arange(1, len(ids)) - 0.5, -0.5, ids.shape[1] - 0.5, "white", linewidth=2)
+    if ids.shape[1] <= _MOST_LABELLED_COLUMNS:
+        for row, column in np.argwhere(~is_padding):
+            panel.text(column, row, str(ids[row, column]), ha="center", va="center", fontsize=6)
+    _title(panel, f"items: {len(rows)}; padding: {is_padding.mean():.1%}")
+    panel.set(xlabel="position (line: an item starts)", ylabel="row", yticks=range(len(ids)))
+    _legend(figure, _ROW_ROLES)
     return figure
 
 
@@ -102,6 +118,18 @@ def draw_epoch(plan: Plan, summary: SamplerSummary) -> Figure:
 def _stacked(count: int, inches_each: float) -> tuple[Figure, list[Axes]]:
     figure = _Figure((_INCHES_WIDE, 0.7 + count * inches_each), layout="constrained")
     return figure, list(figure.subplots(count, sharex=True, squeeze=False)[:, 0])
+
+
+def _paint(panel: Axes, roles: NDArray[Any], colours: Mapping[str, str]) -> None:
+    """Draw a matrix whose values are places in ``colours``."""
+    limits: dict[str, Any] = {"vmin": -0.5, "vmax": len(colours) - 0.5}
+    palette = ListedColormap(list(colours.values()))
+    panel.imshow(roles, palette, aspect="auto", interpolation="nearest", **limits)
+
+
+def _legend(figure: Figure, colours: Mapping[str, str]) -> None:
+    patches = [Patch(facecolor=c, edgecolor="grey", label=role) for role, c in colours.items()]
+    figure.legend(handles=patches, loc="outside upper right", ncols=len(colours), frameon=False)
 
 
 def _title(panel: Axes, text: str) -> None:

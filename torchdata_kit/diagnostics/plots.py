@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from torchdata_kit.batching.dataset import BatchedDataset
 from torchdata_kit.batching.indices import epoch_indices
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
@@ -16,6 +17,8 @@ from torchdata_kit.diagnostics.fitted_config import (
     contents_of,
 )
 from torchdata_kit.errors import ConfigError, DataError, require_extra
+from torchdata_kit.lm.dataset import CodecLMDataset
+from torchdata_kit.lm.rows import NO_LOSS
 from torchdata_kit.mel.dataset import MelSpecDataset
 from torchdata_kit.mel.recipes import MelRecipe
 from torchdata_kit.pack.opening import open_pack, read_header
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_ITEMS = 4
+_MOST_ROWS = 16
 
 
 def show(
@@ -39,7 +43,7 @@ def show(
     path_map: PathMap = None,
     storage_options: StorageOptions = None,
 ) -> "Figure":
-    """A figure of up to four items, or of a sampler's epoch. It needs the ``plot`` extra.
+    """A figure of a few items or rows, or of a sampler's epoch. It needs the ``plot`` extra.
 
     Args:
         subject: a dataset, a batch, an item, a ``DDPIndexBatchSampler``, or a dataset's source.
@@ -51,10 +55,10 @@ def show(
     require_extra("matplotlib", "plot")
     from torchdata_kit.diagnostics import drawing
 
-    if not isinstance(subject, (Mapping, CodecMaskDataset, MelSpecDataset, DDPIndexBatchSampler)):
+    if not isinstance(subject, (Mapping, BatchedDataset, DDPIndexBatchSampler)):
         subject = _dataset(subject, split, config, recipe, path_map, storage_options)
     if max_tokens is not None:
-        if not isinstance(subject, (CodecMaskDataset, MelSpecDataset)):
+        if not isinstance(subject, BatchedDataset):
             raise ConfigError("max_tokens makes batches of a dataset or a source. Pass one.")
         subject = DDPIndexBatchSampler(
             None, None, 1, 0, lengths=subject.lengths, max_tokens=max_tokens
@@ -65,11 +69,15 @@ def show(
         config = subject.config
     batch = subject if isinstance(subject, Mapping) else _some_items(subject)
 
+    if "input_ids" in batch:
+        return drawing.draw_rows(*_rows(batch))
     if "y" in batch:
         config = CodecConfig() if config is None else checked_config(config)
         return drawing.draw_sequences(_first(batch["y"], 2), config)
     if (key := next((key for key in ("mel", "image") if key in batch), None)) is None:
-        raise ConfigError(f'A batch to draw needs "y" or "mel", but has the keys {list(batch)}.')
+        raise ConfigError(
+            f'A batch to draw needs "y", "input_ids" or "mel", but has the keys {list(batch)}.'
+        )
     mels = _first(batch[key], 2)
     lengths = _first(batch.get("mel_lens", [mels.shape[2]] * len(mels)), 0).tolist()
     captions = batch.get("caption")
@@ -98,15 +106,42 @@ def _dataset(
     return MelSpecDataset(source, split, recipe=recipe, path_map=path_map, storage_options=options)
 
 
-def _some_items(dataset: CodecMaskDataset | MelSpecDataset) -> dict[str, Any]:
+def _some_items(dataset: BatchedDataset) -> dict[str, Any]:
     """A batch of items from all over a dataset, which draws nothing from a global generator."""
-    indices = np.unique(np.linspace(0, len(dataset) - 1, _MOST_ITEMS).astype(int)).tolist()
-    return dataset.collate([dataset[index] for index in epoch_indices(indices, 0)])
+    candidates, count = np.arange(len(dataset)), _MOST_ITEMS
+    if isinstance(dataset, CodecLMDataset) and (row_length := dataset.row_length):
+        # Enough for about as many rows. If no item fits a row, the dataset says so.
+        fits = dataset.lengths <= row_length
+        candidates = candidates[fits] if fits.any() else candidates
+        count = max(int(_MOST_ITEMS * row_length / dataset.lengths[candidates].mean()), 1)
+    places = np.unique(np.linspace(0, len(candidates) - 1, count).astype(int))
+    indices = epoch_indices(candidates[places].tolist(), 0)
+    return dataset.collate([dataset[index] for index in indices])
 
 
-def _first(values: Any, item_axes: int) -> Any:
+def _rows(batch: Mapping[str, Any]) -> tuple[Any, Any, Any, Any]:
+    """A language model's first rows: their ids and labels, where items start, and the padding."""
+    ids = _first(batch["input_ids"], 1, _MOST_ROWS)
+
+    def matrix(key: str, default: Any) -> Any:
+        values = _first(batch[key], 1, _MOST_ROWS) if key in batch else default
+        if np.shape(values) != ids.shape:
+            raise ConfigError(f"{key} must have the shape of input_ids.")
+        return values
+
+    labels, columns = matrix("labels", np.full(ids.shape, NO_LOSS)), np.indices(ids.shape)[1]
+    starts = matrix("position_ids", columns) == 0
+    # A packed row's padding is its last sequence: one id repeated, without loss.
+    last_start = (starts * columns).max(1, keepdims=True)
+    is_last = (columns >= last_start) & (last_start > 0)
+    is_blank = ((ids == ids[:, -1:]) & (labels == NO_LOSS) | ~is_last).all(1, keepdims=True)
+    is_masked = matrix("attention_mask", np.ones_like(ids)) == 0
+    return ids, labels, starts, is_last & is_blank | is_masked
+
+
+def _first(values: Any, item_axes: int, count: int = _MOST_ITEMS) -> Any:
     """A batch's first items. A single item becomes a batch of one."""
     array = to_numpy(values)
     if array.ndim not in (item_axes, item_axes + 1) or not array.size:
         raise ConfigError(f"The shape {list(array.shape)} is neither an item's nor a batch's.")
-    return array[None] if array.ndim == item_axes else array[:_MOST_ITEMS]
+    return array[None] if array.ndim == item_axes else array[:count]
