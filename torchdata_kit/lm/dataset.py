@@ -183,10 +183,13 @@ class CodecLMDataset(BatchedDataset):
 
         def items() -> list[Item]:
             # Each in memory of its own, so that keeping or sending an item does not take its batch.
-            flat = {"input_ids": rows.ids.ravel(), "labels": rows.labels.ravel()}
+            matrices = {"input_ids": rows.ids, "labels": rows.labels}
             return [
-                {key: torch.from_numpy(ids[start:end].copy()) for key, ids in flat.items()}
-                for start, end in zip(rows.starts, rows.starts + rows.lengths, strict=True)
+                {
+                    key: torch.from_numpy(matrix[row, start : start + length].copy())
+                    for key, matrix in matrices.items()
+                }
+                for (row, start), length in zip(rows.places, rows.lengths, strict=True)
             ]
 
         return model_inputs(rows, row_length is not None), items

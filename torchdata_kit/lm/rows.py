@@ -39,7 +39,8 @@ class Rows(NamedTuple):
     Attributes:
         ids, labels: ``[rows, width]``.
         positions: ``[rows, width]``: the position ids of packed rows, or else the attention mask.
-        starts, lengths: where each item lies in the flattened rows.
+        places: ``[items, 2]``: the row and the column where each item starts.
+        lengths: each item's number of ids.
         bounds: where the sequences of packed rows start and end. A row's padding is one of them.
         longest: the length of the longest of those sequences.
     """
@@ -47,7 +48,7 @@ class Rows(NamedTuple):
     ids: Ints
     labels: Ints
     positions: Ints
-    starts: Ints
+    places: Ints
     lengths: Ints
     bounds: NDArray[np.int32]
     longest: int
@@ -95,27 +96,18 @@ def build_rows(
 @kernel
 def _write_array(piece: Ints, array: Ints, out: Ints) -> None:
     """Write the first frames of one text or clip. ``out`` has exactly their number of ids."""
-    codebooks = piece[_CODEBOOKS]
+    codebooks, stride = piece[_CODEBOOKS], piece[_STRIDE]
     stored = array[SHAPE] if len(array) > SHAPE + 1 else 1
     if stored < codebooks:
         raise IndexError("A clip has too few codebooks.")
     # Codes are stored frame after frame, so they are one run unless some codebooks are left out.
-    run = max(len(out), 1) if stored == codebooks else codebooks
-    for number in range(len(out) // run):
+    runs, run = (1, len(out)) if stored == codebooks else (len(out) // codebooks, codebooks)
+    for number in range(runs):
         target = out[number * run : (number + 1) * run]
-        copy_integers(array, number * stored, np.int64(1), piece[_OFFSET], target)  # type: ignore[arg-type]
-    if piece[_STRIDE]:
-        for codebook in range(1, codebooks):
-            own_ids, shift = out[codebook::codebooks], codebook * piece[_STRIDE]
-            for frame in range(len(own_ids)):
-                own_ids[frame] += shift
-
-
-@kernel
-def _count_up(out: Ints, first: int, step: int) -> None:
-    """Fill ``out`` with ``first``, ``first + step``, ..."""
-    for place in range(len(out)):
-        out[place] = first + place * step
+        copy_integers(array, number * stored, 1, piece[_OFFSET], target)
+    for codebook in range(1, codebooks if stride else 1):
+        for frame in range(len(out) // codebooks):
+            out[np.uint64(frame * codebooks + codebook)] += codebook * stride  # Unsigned is faster.
 
 
 @kernel
@@ -137,44 +129,43 @@ def _build_rows(
         width = max(width, lengths[item])
 
     # 2. Place each item after the one before it, or in a new row if it must.
-    starts, rows, end = np.empty(size + 1, np.int64), 0, 0
+    places, rows, end = np.empty((size, 2), np.int64), 0, 0
     for item in range(size):
-        if not row_length or not rows or end + lengths[item] > rows * width:
-            end, rows = rows * width, rows + 1
-        starts[item] = end
+        if not row_length or not rows or end + lengths[item] > width:
+            rows, end = rows + 1, 0
+        places[item, 0], places[item, 1] = rows - 1, end
         end += lengths[item]
-    starts[size] = rows * width
 
-    # 3. Write each item, and then the padding between it and the next.
-    shape = (rows, width)
-    ids, labels = np.empty(rows * width, np.int64), np.empty(rows * width, np.int64)
-    positions, bounds = np.empty(rows * width, np.int64), np.empty(2 * size + 1, np.int32)
-    is_packed, zero = np.int64(row_length > 0), np.int64(0)
+    # 3. Write each item, and after the last item of a row, the padding.
+    ids, labels = np.empty((rows, width), np.int64), np.empty((rows, width), np.int64)
+    positions, bounds = np.empty((rows, width), np.int64), np.empty(2 * size + 1, np.int32)
     bounds[0] = sequences = longest = 0
     for item in range(size):
-        start = end = starts[item]
+        row, start = places[item, 0], places[item, 1]
+        end = start
         for number in range(len(pieces)):
             piece, stop = pieces[number], end + counts[item, number]
-            own_ids, own_labels = ids[end:stop], labels[end:stop]
+            own_ids, own_labels = ids[row, end:stop], labels[row, end:stop]
             if piece[_ARRAY] == _FIXED_TOKEN:
                 own_ids[0] = piece[_OFFSET]
             else:
                 _write_array(piece, tables[piece[_ARRAY]][item], own_ids)
-            has_loss = piece[_LOSS] != 0
+            has_loss, end = piece[_LOSS] != 0, stop
             for place in range(len(own_ids)):
                 own_labels[place] = own_ids[place] if has_loss else NO_LOSS
-            end = stop
         if end > start:
-            labels[start] = NO_LOSS  # Or the sequence before it would have to predict it.
-        stop = starts[item + 1]
-        _count_up(ids[end:stop], pad_id, zero)
-        _count_up(labels[end:stop], np.int64(NO_LOSS), zero)
-        _count_up(positions[start:end], 1 - is_packed, is_packed)
-        _count_up(positions[end:stop], zero, is_packed)
-        for bound in (end, stop):
-            if bound > bounds[sequences]:
-                longest = max(longest, bound - bounds[sequences])
-                sequences += 1
-                bounds[sequences] = bound
-    matrices = ids.reshape(shape), labels.reshape(shape), positions.reshape(shape)
-    return (*matrices, starts[:size], lengths, bounds[: sequences + 1], longest)
+            labels[row, start] = NO_LOSS  # Or the sequence before it would have to predict it.
+        own_positions = positions[row, start:end]
+        for place in range(len(own_positions)):
+            own_positions[place] = place if row_length else 1
+
+        stop = width if item == size - 1 or places[item + 1, 0] > row else end
+        for place in range(stop - end):
+            column = np.uint64(end + place)
+            ids[row, column], labels[row, column] = pad_id, NO_LOSS
+            positions[row, column] = place if row_length else 0
+        for length in (end - start, stop - end):
+            if length:
+                bounds[sequences + 1] = bounds[sequences] + length
+                sequences, longest = sequences + 1, max(longest, length)
+    return ids, labels, positions, places, lengths, bounds[: sequences + 1], longest
