@@ -65,15 +65,16 @@ class Template:
 
     def prompt(self, record: Record, partner: Record | None = None) -> torch.Tensor:
         """The ids before the item's own codes, to generate from. The record needs no codes."""
-        return torch.from_numpy(
-            self._lay_out(self.parts[: self._own_codes], record, partner).ids[0]
-        )
+        rows = self._lay_out(self.parts[: self._own_codes], record, partner)
+        return torch.from_numpy(rows.ids[0])
 
     def parse(self, ids: Any, n_codebooks: int | None = None) -> Any:
-        """``[K, T]`` codes from the ids that a model generated after a prompt, in their kind.
+        """``[K, T]`` codes from the ids that a model generated after a prompt.
 
-        They end at the closing token, the first of the ``Tokens`` after the item's own codes, or
-        else at the padding. A partial last frame is dropped. Any other id that is not of its
+        A tensor gives a tensor, and anything else an array.
+
+        The codes end at the closing token, the first of the ``Tokens`` after the item's own codes,
+        or else at the padding. A partial last frame is dropped. Any other id that is not of its
         codebook is a ``DataError``. Give ``n_codebooks`` unless the ``Codes`` part does.
         """
         part, *later = self.parts[self._own_codes :]
@@ -103,7 +104,6 @@ class Template:
             raise DataError(
                 f"The id {generated[place]} at position {place} is no code of codebook "
                 f"{place % count}, whose ids begin at {first_ids[place]}.{advice}"
-                * (place == 0).item()
             )
         return like(codes[: end - end % count].reshape(-1, count).T.copy(), ids)
 
