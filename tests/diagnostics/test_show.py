@@ -115,6 +115,15 @@ def test_a_sampler_shows_its_lengths_and_the_shape_of_every_batch():
     assert sorted(shapes.collections[0].get_offsets().tolist()) == expected
 
 
+def test_packed_batches_show_their_real_tokens_beside_the_budget():
+    dataset = CodecLMDataset(oracle.make_records(30), template=oracle.SPEECH, row_length=40)
+    sampler = DDPIndexBatchSampler(lengths=dataset.lengths, max_tokens=80, row_length=40)
+    shapes = show(dataset, max_tokens=80).axes[1]
+    expected = sorted([dataset.lengths[batch].sum(), len(batch)] for batch in sampler)
+    assert sorted(shapes.collections[0].get_offsets().tolist()) == expected
+    assert list(shapes.lines[0].get_xdata()) == [80, 80]
+
+
 @pytest.mark.parametrize(
     ("subject", "options", "message"),
     [

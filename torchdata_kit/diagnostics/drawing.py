@@ -100,15 +100,20 @@ def draw_mels(mels: NDArray[Any], lengths: Sequence[int], captions: Sequence[str
 def draw_epoch(plan: Plan, summary: SamplerSummary) -> Figure:
     """The items' lengths, and each batch's shape beside the budget."""
     figure = _Figure((_INCHES_WIDE, 3.6), layout="constrained")
-    lengths, shapes = figure.subplots(1, 2, sharex=True, squeeze=False)[0]
+    is_packed = plan.settings.row_length is not None
+    lengths, shapes = figure.subplots(1, 2, sharex=not is_packed, squeeze=False)[0]
     lengths.hist(plan.pool.lengths, 50, color=ROLES["kept"])
     lengths.set(xlabel="length", ylabel="items")
     _title(lengths, f"{len(plan.pool.lengths):,} items")
-    shapes.scatter(plan.longest, plan.sizes, 12, ROLES["masked"], label="a batch")
+    widths = plan.longest
+    if is_packed:
+        widths = np.add.reduceat(plan.pool.lengths[plan.slots], plan.edges[:-1], dtype=float)
+    shapes.scatter(widths, plan.sizes, 12, ROLES["masked"], label="a batch")
     if budget := plan.settings.max_tokens:
-        widths = np.linspace(plan.longest.min(), plan.longest.max(), 200)
-        shapes.plot(widths, budget / widths, "k--", linewidth=1, label=f"{budget:,.10g} tokens")
-    shapes.set(xlabel="longest item", ylabel="items in the batch")
+        curve = np.linspace(widths.min(), widths.max(), 200)
+        line = ([budget] * 2, [0, 2 * plan.sizes.max()]) if is_packed else (curve, budget / curve)
+        shapes.plot(*line, "k--", linewidth=1, label=f"{budget:,.10g} tokens")
+    shapes.set(xlabel="real tokens" if is_packed else "longest item", ylabel="items in the batch")
     shapes.set_ylim(0, 1.1 * plan.sizes.max())
     shapes.legend(frameon=False)
     _title(shapes, f"{summary.batches:,} batches, {summary.padding:.1%} padding")

@@ -60,8 +60,9 @@ def show(
     if max_tokens is not None:
         if not isinstance(subject, BatchedDataset):
             raise ConfigError("max_tokens makes batches of a dataset or a source. Pass one.")
+        row_length = subject.row_length if isinstance(subject, CodecLMDataset) else None
         subject = DDPIndexBatchSampler(
-            None, None, 1, 0, lengths=subject.lengths, max_tokens=max_tokens
+            None, None, 1, 0, lengths=subject.lengths, max_tokens=max_tokens, row_length=row_length
         )
     if isinstance(subject, DDPIndexBatchSampler):
         return drawing.draw_epoch(measured_plan(subject), subject.summary())
