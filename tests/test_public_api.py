@@ -10,13 +10,13 @@ from functools import cached_property
 from pathlib import Path
 
 import torchdata_kit
-from torchdata_kit import codec, compat
+from torchdata_kit import codec, compat, lm, trainers
 from torchdata_kit.cli.commands import build_parser
 from torchdata_kit.diagnostics.check_report import BadItem
 from torchdata_kit.sampling.summary import SamplerSummary
 
 PINNED = Path(__file__).parent / "frozen/public_api.txt"
-MODULES = (torchdata_kit, codec, compat)
+MODULES = (torchdata_kit, codec, lm, trainers, compat)
 
 
 def signature(function):

@@ -1,6 +1,7 @@
 # The public names. Type checkers read this file, and so does lazy_loader.
 from . import codec as codec
 from . import compat as compat
+from . import lm as lm
 from . import trainers as trainers
 from .batching.collate import DictCollate as DictCollate
 from .batching.collate import PadCollate as PadCollate
@@ -20,6 +21,7 @@ from .errors import ConfigError as ConfigError
 from .errors import DataError as DataError
 from .images.dataset import ImagePairDataset as ImagePairDataset
 from .images.packing import pack_image_pairs as pack_image_pairs
+from .lm.dataset import CodecLMDataset as CodecLMDataset
 from .mel.dataset import MelSpecDataset as MelSpecDataset
 from .mel.packing import pack_mels as pack_mels
 from .mel.recipes import MelRecipe as MelRecipe

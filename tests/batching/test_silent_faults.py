@@ -25,6 +25,7 @@ from torchdata_kit import (
     pack_codec,
     pack_mels,
 )
+from torchdata_kit.lm import Codes, Template, Text, Tokens
 from torchdata_kit.pack import tasks
 
 
@@ -132,6 +133,7 @@ def test_sparse_and_nested_tensors_arrive_from_a_worker(pack):
 
 def test_settings_in_a_checkpoint_load_with_weights_only(tmp_path):
     settings = {k: v for k, v in cases.settings().items() if k not in ("corpus", "drop-in collate")}
+    settings["template"] = Template([Tokens(9), Text(), Codes(offset=10, loss=True)], pad_id=9)
     torch.save(settings, tmp_path / "all.pt")
     assert torch.load(tmp_path / "all.pt", weights_only=True) == settings
     torch.save([settings[key] for key in ("config", "recipe", "cut delay pattern")], tmp_path / "3")

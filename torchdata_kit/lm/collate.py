@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from torchdata_kit.batching.batch import BatchCollate, Item
+from torchdata_kit.batching.columns import OwnCollates
 from torchdata_kit.codec.records import as_text
 from torchdata_kit.errors import DataError
 from torchdata_kit.lm.parts import Text
 from torchdata_kit.lm.rows import Rows, build_rows, pieces_of
 from torchdata_kit.pack.ragged import Ragged
+from torchdata_kit.tensors import loads_safely
 
 BATCH_KEYS = (
     *("input_ids", "labels", "attention_mask", "position_ids", "use_cache"),
@@ -20,12 +22,14 @@ BATCH_KEYS = (
 _AS_THEY_ARE = pieces_of([Text(loss=True)], 1)
 
 
+@loads_safely
 @dataclass(frozen=True)
 class LMCollate(BatchCollate):
     """Items with ``input_ids`` and ``labels`` become padded rows, or packed ones."""
 
     pad_id: int
     row_length: int | None
+    columns: OwnCollates = ()
 
     # An item's own attention_mask must not reach a packed batch, where it would join the sequences.
     _keys = BATCH_KEYS

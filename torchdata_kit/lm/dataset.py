@@ -1,7 +1,5 @@
 """Batches of text and codec tokens in one stream, for a causal language model."""
 
-import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -11,12 +9,14 @@ import torch
 
 from torchdata_kit.batching.bad_items import StandIns
 from torchdata_kit.batching.batch import Item
+from torchdata_kit.batching.columns import Columns
 from torchdata_kit.batching.dataset import BatchedDataset, Built
 from torchdata_kit.batching.keys import Keys
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record
+from torchdata_kit.batching.ranks import warn_on_first_rank
 from torchdata_kit.batching.selection import Selection
 from torchdata_kit.batching.transforms import LongerItemError, Transform, check_function
-from torchdata_kit.codec.sources import shared_vocab
+from torchdata_kit.codec.sources import all_fit, shared_vocab
 from torchdata_kit.codec.transforms import CodecFunctions
 from torchdata_kit.corpora.identify import as_sources
 from torchdata_kit.errors import ConfigError, DataError, require_int
@@ -58,11 +58,13 @@ class CodecLMDataset(BatchedDataset):
             By default each item has a padded row of its own.
         partner_by: a column, such as ``"speaker"``. An item's partner is another clip of its source
             with the same value there. Items without one are removed.
-        columns: columns, or further arrays of a pack, to add to items and batches.
+        columns: columns, or further arrays of a pack, to add to items and batches. A mapping gives
+            each its own collate.
         transform: ``transform(record, rng)`` returns the record, changed before it is laid out.
         seed: decides the partners and, with the epoch, what a transform draws.
         on_error: ``"skip"`` leaves a bad item out of its batch, and logs it.
         cache: where a remote pack's shards are kept.
+        verify: compare each item of a pack with its CRC-32, every time that it is read.
     """
 
     collate: LMCollate
@@ -75,12 +77,13 @@ class CodecLMDataset(BatchedDataset):
         template: Template,
         row_length: int | None = None,
         partner_by: str | None = None,
-        columns: Sequence[str] = (),
+        columns: Columns = (),
         transform: Transform | None = None,
         seed: int = 0,
         on_error: str = "raise",
         cache: Cache | None = None,
         storage_options: StorageOptions = None,
+        verify: bool = False,
     ) -> None:
         super().__init__(split, columns, seed, on_error)
         if not self._split:
@@ -91,9 +94,9 @@ class CodecLMDataset(BatchedDataset):
             raise ConfigError(f"The column {taken.pop()!r} has the name of one of a batch's keys.")
         row_length = None if row_length is None else require_int("row_length", row_length, 1)
         self._template, self._partner_by = template, partner_by
-        self.collate = LMCollate(template.pad_id, row_length)
+        self.collate = LMCollate(template.pad_id, row_length, self._own_collates)
 
-        opening = (self._split, self._errors, checked_cache(cache), storage_options)
+        opening = (self._split, self._errors, checked_cache(cache), storage_options, verify)
         opened = [open_for_template(template, each, *opening) for each in as_sources(source)]
         if len(counts := sorted({each.limits.n_codebooks for each in opened})) > 1:
             raise ConfigError(
@@ -111,6 +114,7 @@ class CodecLMDataset(BatchedDataset):
         if partner_by is not None:
             for each, _, rows in self._pair(partner_by).by_source():
                 each.remove("without a partner", np.isin(np.arange(len(each.table)), rows))
+        self._load_kernels()
 
     @property
     def template(self) -> Template:
@@ -148,15 +152,19 @@ class CodecLMDataset(BatchedDataset):
                 f"the same {column!r}."
             )
         if not is_kept.all():
-            warnings.warn(
+            warn_on_first_rank(
                 f"{(~is_kept).sum():,} of {len(before):,} items are removed, since no other clip "
-                f"has their {column!r}, and so they have no partner.",
-                stacklevel=3,
+                f"has their {column!r}, and so they have no partner."
             )
         self._selection = before.take(np.flatnonzero(is_kept))
         partners = (is_kept.cumsum() - 1)[partners[is_kept]]
         self._reader = PartnerReader(**(vars(self._reader) | {"partners": partners}))
         return before.take(np.flatnonzero(~is_kept))
+
+    def _load_kernels(self) -> None:
+        """Lay out a batch of no items now, or else every worker would compile for itself."""
+        build_rows(self._pieces, {}, 0, 0, None)
+        all_fit(no_items := np.empty((0, 0), np.int64), no_items, 0, 0, 0)
 
     def _widths(self, frames: Ints) -> Ints:
         lengths = {"codes": frames}
@@ -217,8 +225,7 @@ def _check_template(template: object, partner_by: object) -> None:
             "leave out partner_by."
         )
     if not any(part.loss for part in template.parts):
-        warnings.warn(
+        warn_on_first_rank(
             "No part of the template has loss=True, so every label is -100, and a model's loss "
-            "will be NaN.",
-            stacklevel=3,
+            "will be NaN."
         )

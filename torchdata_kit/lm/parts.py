@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchdata_kit.errors import ConfigError, require_int
+from torchdata_kit.tensors import loads_safely
 
 
+@loads_safely
 @dataclass(frozen=True, init=False)
 class Tokens:
     """Ids that are the same for every item. With ``loss``, the model learns to predict them."""
@@ -20,6 +22,7 @@ class Tokens:
         vars(self).update(loss=_switch("loss", loss))
 
 
+@loads_safely
 @dataclass(frozen=True, kw_only=True)
 class Text:
     """The item's text ids, each plus ``offset``. With ``partner``, those of the item's partner."""
@@ -32,6 +35,7 @@ class Text:
         _normalise(self)
 
 
+@loads_safely
 @dataclass(frozen=True, kw_only=True)
 class Codes:
     """The item's codes, frame after frame. Codebook ``k`` becomes ``offset + k * stride + code``.

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from torchdata_kit.batching.compiling import kernel
+from torchdata_kit.batching.compiling import inner_kernel, kernel
 from torchdata_kit.batching.copying import copy_integers
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.lm.id_ranges import UNLIMITED
@@ -93,7 +93,7 @@ def build_rows(
     return rows
 
 
-@kernel
+@inner_kernel
 def _write_array(piece: Ints, array: Ints, out: Ints) -> None:
     """Write the first frames of one text or clip. ``out`` has exactly their number of ids."""
     codebooks, stride = piece[_CODEBOOKS], piece[_STRIDE]

@@ -1,6 +1,5 @@
 """Open a source of codes for a template, and refuse one whose ids the template has no room for."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import mode
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torchdata_kit.batching.bad_items import ErrorPolicy
+from torchdata_kit.batching.ranks import warn_on_first_rank
 from torchdata_kit.batching.source import rows_in_split
 from torchdata_kit.codec.config import CodecConfig, limits_of
 from torchdata_kit.codec.limits import Limits
@@ -80,11 +80,12 @@ def open_for_template(
     errors: ErrorPolicy,
     cache: Cache,
     options: StorageOptions,
+    verify: bool,
 ) -> OpenSource:
     """A pack, a text corpus or records. Whatever it reads has ids that fit the template."""
     form, source = identify(source, options)
     if form == "pack":
-        return _open_pack(template, source, split, cache)
+        return _open_pack(template, source, split, cache, verify)
     config = replace(_UNFILTERED, n_codebooks=codebooks_taken(template.parts, 1))
     opened = open_source(source, split, config, errors, cache, options)
     if isinstance(source, TextCorpus):
@@ -100,7 +101,9 @@ def open_for_template(
     return OpenSource(opened, limits_of(config), None, places)
 
 
-def _open_pack(template: Template, folder: Location, split: str, cache: Cache) -> OpenSource:
+def _open_pack(
+    template: Template, folder: Location, split: str, cache: Cache, verify: bool
+) -> OpenSource:
     index, name = open_pack(folder), str(folder)
     check_is_codec(index.header, folder)
     index = index.take(rows_in_split(index.table["split"], split, name))
@@ -117,7 +120,7 @@ def _open_pack(template: Template, folder: Location, split: str, cache: Cache) -
         text_vocab_size=max(top_text, 0) + 1,
         encodec_sr=frame_rate or config.encodec_sr,
     )
-    source = PackedCodes(name, index, ShardStore(folder, index.header, cache), stored)
+    source = PackedCodes(name, index, ShardStore(folder, index.header, cache, verify), stored)
     places = None
     if takes_partner(template.parts):
         places = ClipPlaces(compact(index.places("codes")[:, SHARD]), index.clip_numbers("codes"))
@@ -166,9 +169,8 @@ def _fitted_config(template: Template, contents: _Contents, name: str) -> CodecC
                 "part, or pack the clips with their texts."
             )
         if missing := int((~contents.has_text).sum()):
-            warnings.warn(
-                f"{missing:,} items of {name} have no text, so their Text part is empty.",
-                stacklevel=1,
+            warn_on_first_rank(
+                f"{missing:,} items of {name} have no text, so their Text part is empty."
             )
         top = max(contents.top_text, max(metadata.get("vocab", {}).values(), default=0))
         # A tokenizer that was extended for a codec has the codes' ids in its own vocabulary.

@@ -22,11 +22,12 @@ from torchdata_kit.lm.parts import (
 )
 from torchdata_kit.lm.rows import Rows, build_rows, pieces_of
 from torchdata_kit.pack.ragged import Ragged
-from torchdata_kit.tensors import Ints, like, to_numpy
+from torchdata_kit.tensors import Ints, like, loads_safely, to_numpy
 
 Record = Mapping[str, Any]
 
 
+@loads_safely
 @dataclass(frozen=True)
 class Template:
     """How an item becomes one sequence of ids: its ``parts``, one after another.

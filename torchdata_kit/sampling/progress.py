@@ -52,8 +52,8 @@ class Progress:
             self._resized = False
             warnings.warn(
                 f"Epoch {self.start.epoch} is being left {left} steps early, after resuming under "
-                "other settings. Lightning does this, as it still counts the old steps: see "
-                "docs/distributed.md for the hook that prevents it.",
+                "other settings. Lightning does this, as it still counts the old steps. Pass it "
+                "callbacks=[ResumeCallback()]: see docs/trainers.md.",
                 stacklevel=3,
             )
         restored = self._restored
