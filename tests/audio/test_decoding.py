@@ -62,11 +62,18 @@ def test_the_foretold_length_is_the_resamplers(samples, rate):
 
 
 @pytest.mark.parametrize("format", ["WAV", "FLAC"])
-def test_an_offset_selects_a_segment_and_a_duration_alone_does_not(tmp_path, stored, format):
+def test_an_offset_selects_a_segment_and_an_empty_one_is_0(tmp_path, stored, format):
     wave = make_wave(0, 32_000)
     rows = {"offset": [0.5, 0, 1.5, 1.75, None, 0.5], "duration": [0.25, 0.5, None, 9, 0.1, 0.25]}
     put(tmp_path, {"a": sound(wave, format=format), "m.tsv": tsv({"audio_path": "a", **rows})})
-    pieces = [wave[8000:12_000], wave[:8000], wave[24_000:], wave[28_000:], wave, wave[8000:12_000]]
+    pieces = [
+        wave[8000:12_000],
+        wave[:8000],
+        wave[24_000:],
+        wave[28_000:],
+        wave[:1600],
+        wave[8000:12_000],
+    ]
     source = stored(tmp_path, **RECIPE)
     dataset = MelSpecDataset(source, **RECIPE)
     assert mels(dataset) == list(map(mel_of, pieces))

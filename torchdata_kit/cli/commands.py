@@ -41,7 +41,7 @@ def _pack_codec(commands: Any) -> None:
 
 def _pack_mels(commands: Any) -> None:
     parser = _command(commands, "mels", "torchdata_kit:pack_mels", "pack mel spectrograms")
-    parser.add_argument("source", help="a manifest, or a folder of manifests or of audio files")
+    parser.add_argument("source", help="a manifest, a folder, a tar or any other corpus")
     parser.add_argument("dest", help="the pack to write")
     _recipe(parser)
     parser.add_argument("--dtype", choices=("float32", "float16"), help="default: float32")

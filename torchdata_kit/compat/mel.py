@@ -15,8 +15,9 @@ from torchdata_kit.batching.collate import LengthCollate, PadCollate, TileCollat
 from torchdata_kit.batching.dataset import Built
 from torchdata_kit.batching.keys import Keys
 from torchdata_kit.batching.ragged_batch import RaggedBatch
+from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.identify import as_manifest, identify
-from torchdata_kit.corpora.manifests import Manifest, read_manifest
+from torchdata_kit.corpora.manifests import Manifest
 from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.errors import DataError, require_choice, require_int, require_number
 from torchdata_kit.mel.dataset import MelSpecDataset
@@ -83,7 +84,7 @@ class JoinManifestSpecs(MelSpecDataset):
             )
         found = [identify(each, storage_options) for each in _folders(main_spec_dir_path)]
         folders = [as_manifest(*each) for each in found]
-        manifest = read_manifest(folders, False, path_map, "skip", storage_options)
+        manifest = open_corpus(folders, path_map, storage_options, reads_audio=False).manifest
         rows = _split_rows(manifest, split)
         source = ManifestMels(
             _numbered(manifest) if split == "test" else manifest, rows, rows - rows[0], None, "skip"

@@ -1,10 +1,12 @@
 """The one place that decides what kind of thing a ``source`` argument is."""
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+from torchdata_kit.corpora.audio_corpus import AudioCorpus
+from torchdata_kit.corpora.layouts.frames import is_frame
+from torchdata_kit.corpora.layouts.tars import TAR_NAME
 from torchdata_kit.corpora.text_corpus import TextCorpus, as_corpus, corpus_root
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.pack.opening import is_pack
@@ -19,15 +21,14 @@ def identify(source: Any, options: StorageOptions) -> tuple[Form, Any]:
     """The form of one source, and the source as that form's reader takes it.
 
     A ``"pack"`` comes as its ``Location``, a ``"text corpus"`` as a ``TextCorpus``, and
-    ``"records"`` as they were given. A DataFrame is a ``"manifest"``, and so is any other location,
-    since the reader of manifests says best what is wrong with it.
+    ``"records"`` as they were given. A ``"manifest"`` is whatever ``open_corpus`` takes: an
+    ``AudioCorpus``, a table, or any other location, since that says best what is wrong with it.
     """
     if isinstance(source, TextCorpus):
         return "text corpus", as_corpus(source, options)
     if isinstance(source, (str, os.PathLike, Location, Pack)):
         return _identify_location(pack_location(source, options))
-    # No DataFrame can exist before someone has imported pandas.
-    if isinstance(source, getattr(sys.modules.get("pandas"), "DataFrame", ())):
+    if isinstance(source, AudioCorpus) or is_frame(source):
         return "manifest", source
     is_iterable = isinstance(source, Iterable) or hasattr(source, "__getitem__")
     if not is_iterable or isinstance(source, Mapping):
@@ -39,16 +40,21 @@ def identify(source: Any, options: StorageOptions) -> tuple[Form, Any]:
 
 
 def as_sources(source: Any) -> list[Any]:
-    """The ``source`` argument as a list of sources. A list of records is one source."""
+    """The ``source`` argument as a list of sources. A list of records or tars is one source."""
     if not isinstance(source, (list, tuple)) or (source and isinstance(source[0], Mapping)):
         return [source]
     if not source:
         raise ConfigError("source is an empty list. Give at least one source, or one record.")
+    if all(
+        isinstance(each, (str, os.PathLike)) and TAR_NAME.fullmatch(Location.of(each).name)
+        for each in source
+    ):
+        return [AudioCorpus(source)]
     return list(source)
 
 
 def as_manifest(form: Form, source: Any) -> Any:
-    """An identified source as ``read_manifest`` takes it, or an error if it is no manifest."""
+    """An identified source as ``open_corpus`` takes it, or an error if it is no manifest."""
     if form == "records":
         raise ConfigError("Records cannot be read directly. Write a pack of them with pack_mels.")
     if form == "pack":

@@ -1,7 +1,7 @@
 """What every reader of a corpus gives: its rows, and where the clip of each row is.
 
 A dataset, a packer and ``check`` all take a ``Listing``, and turn its clips into arrays with a
-``Loader``. So a new layout needs only a reader that lists it.
+``Loader``. ``parts.py`` says how a layout of audio is listed.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.shards import Arrays
-from torchdata_kit.pack.tasks import Clip, Loader
+from torchdata_kit.pack.tasks import AudioArrays, Clip, Loader
 from torchdata_kit.storage.location import Location
 from torchdata_kit.tensors import Ints
 
@@ -44,10 +44,10 @@ class Listing(Generic[Places]):
     rows: pa.Table
     clips: Places
 
-    def distinct(self) -> tuple[Ints, Ints]:
-        """The first row of each clip, and for every row the number of its clip among those."""
-        every_row = np.arange(len(self.rows))
-        return first_occurrences(every_row, self.clips.identities(every_row))
+    def distinct(self, rows: Ints | None = None) -> tuple[Ints, Ints]:
+        """Of all rows or of these: the first of each clip, and the number of each row's clip."""
+        rows = np.arange(len(self.rows)) if rows is None else rows
+        return first_occurrences(rows, self.clips.identities(rows))
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,12 @@ class Converted(Generic[Clip]):
         if isinstance(arrays, DataError):
             return arrays
         try:
-            return self.convert(arrays, self.name(clip))
+            converted = self.convert(arrays, self.name(clip))
         except DataError as error:
             return DataError(f"{self.name(clip)}: {error}")
+        if isinstance(arrays, AudioArrays):
+            return AudioArrays(converted, arrays.seconds, arrays.warnings)
+        return converted
 
 
 def in_batches(clips: ClipPlaces, rows: Ints, size: int | None = None) -> Iterator[Sequence[Any]]:

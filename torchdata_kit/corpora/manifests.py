@@ -1,202 +1,174 @@
-"""Every source of loose files, as one table of rows and the paths of their clips."""
+"""Join the rows of a corpus's parts into one manifest: a table of items, and their clips."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from torchdata_kit.audio.decoding import SOUND_NAME
-from torchdata_kit.corpora.item_columns import CAPTIONS, STRUCT_CAPTIONS, first_filled, item_rows
+from torchdata_kit.corpora.fields import unused_text_warnings
+from torchdata_kit.corpora.item_columns import first_filled, item_rows
 from torchdata_kit.corpora.listing import Listing
-from torchdata_kit.corpora.paths import ClipPaths, PathMap, checked_path_map, moved, stems
-from torchdata_kit.errors import ConfigError, DataError
-from torchdata_kit.storage.location import Location, StorageOptions, is_plain_name
-from torchdata_kit.storage.reading import is_file, listing
-from torchdata_kit.storage.requests import concurrently
-from torchdata_kit.tables.columns import TEXT, concatenate
-from torchdata_kit.tables.reading import Table, read_table
-
-PATHS = ("mel_path", "audio_path")
-
-_DEEPEST_FOLDER = 20
-
-
-Manifest = Listing[ClipPaths]
-"""Its rows are as ``item_rows`` gives them."""
+from torchdata_kit.corpora.parts import Files, Rows
+from torchdata_kit.corpora.paths import ClipPaths, path_keys
+from torchdata_kit.corpora.places import CorpusClips
+from torchdata_kit.corpora.splits import SplitRows, split_rows
+from torchdata_kit.errors import DataError
+from torchdata_kit.pack.rows import split_positions
+from torchdata_kit.tables.columns import TEXT, as_text, concatenate, value_numbers
 
 
 @dataclass(frozen=True)
-class _Part:
-    """One file's rows, and the folders in which their relative paths are tried.
+class Manifest(Listing[CorpusClips]):
+    """The items of a corpus of audio or mel files. Its rows are as ``item_rows`` gives them.
 
-    The paths of a part that ``is_listing`` were found by listing a folder, so none is moved.
+    ``warnings`` are what listing it has shown, before any clip is read.
     """
 
-    table: Table
-    bases: tuple[Location, ...]
-    is_listing: bool = False
+    validation_from_train: bool = False
+    warnings: tuple[str, ...] = ()
+
+    def split_rows(self, split: str | None, valid_size: int) -> SplitRows:
+        """The rows of a split, by the rules of ``splits.split_rows``."""
+        return split_rows(
+            split,
+            valid_size,
+            where=self.where,
+            splits=self.rows["split"],
+            positions=split_positions(self.rows["split"]),
+            validation_from_train=self.validation_from_train,
+            sharing_a_clip_with=self.clips.sharing_a_clip_with,
+        )
 
 
-def read_manifest(
-    sources: Sequence[Any],
-    has_recipe: bool,
-    path_map: PathMap,
-    on_error: str,
-    options: StorageOptions,
+def join(
+    where: str, parts: Sequence[Rows], splits: Sequence[str | None], unique_names: bool
 ) -> Manifest:
-    """The rows of these sources, one after another. Each is a ``Location`` or a DataFrame."""
-    prefixes = checked_path_map(path_map)
-    if not sources:
-        raise ConfigError("Give at least one manifest, or folder of manifests.")
-    parts = [part for source in sources for part in _parts(source, has_recipe, options)]
-    tables, paths, is_audio = [], [], []
-    for part in parts:
-        path, uses_audio = _paths(part.table, has_recipe, on_error)
-        tables.append(_rows(part.table, path))
-        paths.append(path if part.is_listing else moved(path, prefixes))
-        is_audio.append(uses_audio)
-    _check_splits([part.table for part in parts], [table["split"] for table in tables])
-    rows, audio = concatenate(tables), np.concatenate(is_audio)
-
-    segments = None
-    if "offset" in rows.column_names and audio.any():
-        durations = rows["duration"] if "duration" in rows.column_names else np.zeros(len(rows))
-        segments = np.stack([rows["offset"], np.where(np.asarray(durations) > 0, durations, 0)], 1)
-        segments[~audio | np.isnan(segments[:, 0])] = np.nan
-    homes = np.repeat(np.arange(len(parts), dtype=np.int32), list(map(len, tables)))
-    bases = [part.bases for part in parts]
-    names = [str(each) if isinstance(each, Location) else "the DataFrame" for each in sources]
-    clip_paths = ClipPaths(
-        pa.concat_arrays(paths) if len(paths) > 1 else paths[0], bases, homes, audio, segments
+    """One manifest of these parts. ``splits`` has the split that each one's name gives it."""
+    filled = [n for n, part in enumerate(parts) if len(part)]
+    if not filled:
+        raise DataError(f"{where} has no items: it is empty.")
+    parts, splits = [parts[n] for n in filled], [splits[n] for n in filled]
+    # A split column is followed as it is, whatever its file is called.
+    splits = [None if _has_splits(part) else s for part, s in zip(parts, splits, strict=True)]
+    tables = list(map(_item_rows, parts, _default_names(parts, unique_names), splits))
+    _check_splits(parts, [table["split"] for table in tables])
+    rows = concatenate(tables)
+    from_train = "train" in splits and {"dev", "validation"}.isdisjoint(
+        pc.unique(rows["split"]).to_pylist()
     )
-    return Listing(", ".join(names), rows, clip_paths)
-
-
-def _parts(location: Any, has_recipe: bool, options: StorageOptions) -> list[_Part]:
-    working = Location.of(".", options)
-    if not isinstance(location, Location):
-        return [_Part(_read(location), (working,))]
-    if is_file(location):
-        if location.name.endswith(".npy") or SOUND_NAME.fullmatch(location.name):
-            raise ConfigError(f"{location} is one clip. Give a manifest, or a folder of audio.")
-        return [_read_file(location, working)]
-    entries = _visible(location)
-    files = [name for name, size in entries.items() if size is not None]
-    names = [name for name in files if name.lower().endswith(".tsv")]
-    if names := names or [name for name in files if name == "metadata.csv"]:
-        return concurrently(lambda name: _read_file(location / name, working), names)
-    if sounds := list(_sound_files(location, entries, 0)):
-        if not has_recipe:
-            raise _needs_recipe(f"{location} holds audio files and no *.tsv manifest")
-        names = [name.rpartition(".")[0] for name in sounds]
-        table = pa.table({"name": pa.array(names, TEXT), "audio_path": _here(sounds)})
-        return [_Part(Table(table, str(location)), (location,), is_listing=True)]
-    raise FileNotFoundError(
-        f"There is no pack or manifest at {location}, and no folder of *.tsv or audio files."
+    warnings = [text for part in parts for text in part.warnings] + unused_text_warnings(
+        rows, where
     )
+    return Manifest(where, rows, _clips(parts), from_train, tuple(warnings))
 
 
-def _read(source: Any) -> Table:
-    text = ("name", "split", *CAPTIONS, *STRUCT_CAPTIONS)
-    table = read_table(
-        source, keys=PATHS, text=text, numbers=("duration", "offset"), headerless="|"
-    )
-    # Now, or a column that goes by two names, such as name and id, would be copied twice. The
-    # system's allocator gets back the pages that the text just gave up, which is the cheapest.
-    return replace(table, arrow=table.arrow.combine_chunks(pa.system_memory_pool()))
+def _has_splits(part: Rows) -> bool:
+    rows = part.table.arrow
+    return "split" in rows.column_names and pc.any(pc.not_equal(as_text(rows["split"]), "")).as_py()
 
 
-def _read_file(location: Location, working: Location) -> _Part:
-    table, folder = _read(location), location.parent
-    if set(PATHS).isdisjoint(table.arrow.column_names):
-        return _Part(_lj_speech(table, folder / "wavs"), (folder,), is_listing=True)
-    return _Part(table, (folder,) if folder == working else (folder, working))
-
-
-def _lj_speech(table: Table, wavs: Location) -> Table:
-    """``id|...|caption`` with no header, whose audio is ``wavs/<id>.*``. Empty fields are none."""
-    ids = table.arrow.column(0)
-    files = {name.rpartition(".")[0]: name for name in _visible(wavs) if SOUND_NAME.fullmatch(name)}
-    if not files or table.arrow.num_columns < 2:
-        raise DataError(
-            f"{table.where} needs a column named mel_path or audio_path. It is not LJSpeech's "
-            f"metadata.csv either, which has id|caption on each line and its audio in {wavs}."
-        )
-    names = ids.to_pylist()
-    if names and {*files, *files.values()}.isdisjoint(names):
-        raise DataError(
-            f"{table.place(0)}: neither {names[0][:50]!r} nor any other id names audio in {wavs}. "
-            "LJSpeech's metadata.csv has id|caption on each line, without quotes."
-        )
-    paths = []
-    for row, id in enumerate(names):
-        if not is_plain_name(id):
-            raise DataError(f"{table.place(row)}: the id {id!r} names no file inside {wavs}.")
-        paths.append("wavs/" + files.get(id, id if SOUND_NAME.fullmatch(id) else f"{id}.wav"))
-    text = first_filled(table.arrow, table.arrow.column_names[:0:-1])
-    columns = {"name": ids, "text": text, "audio_path": pa.array(paths, TEXT)}
-    return Table(pa.table(columns), table.where, table.lines)
-
-
-def _sound_files(folder: Location, entries: dict[str, int | None], depth: int) -> Iterator[str]:
-    if depth > _DEEPEST_FOLDER:
-        raise DataError(f"{folder} is over {_DEEPEST_FOLDER} folders deep. Is a link circular?")
-    for name, size in entries.items():
-        if size is None:
-            below = _sound_files(folder / name, _visible(folder / name), depth + 1)
-            yield from (f"{name}/{each}" for each in below)
-        elif SOUND_NAME.fullmatch(name):
-            if any("\ud800" <= character <= "\udfff" for character in name):
-                raise DataError(f"{folder}: the name {name!r} is not valid UTF-8. Rename the file.")
-            yield name
-
-
-def _visible(folder: Location) -> dict[str, int | None]:
-    return {name: size for name, size in listing(folder).items() if not name.startswith(".")}
-
-
-def _here(names: list[str]) -> pa.Array:
-    return pa.array([f"./{name}" if name[0] == "~" else name for name in names], TEXT)
-
-
-def _needs_recipe(cause: str) -> ConfigError:
-    return ConfigError(f'{cause}, so it needs a recipe for its mels, such as recipe="hifigan".')
-
-
-def _paths(table: Table, has_recipe: bool, on_error: str) -> tuple[pa.Array, Any]:
-    """Each row's path, and whether that is its audio."""
-    if not has_recipe and "mel_path" not in table.arrow.column_names:
-        raise _needs_recipe(f"{table.where} names audio files and has no mel_path")
-    names = PATHS[::-1] if has_recipe else PATHS[:1]
-    chunks = first_filled(table.arrow, names)
-    paths = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
-    if on_error == "raise" and (row := pc.index(paths, "").as_py()) >= 0:
-        raise DataError(
-            f"{table.place(row)}: the row has no {' or '.join(names)}. Fill it in, or pass "
-            'on_error="skip".'
-        )
-    audio = first_filled(table.arrow, PATHS[1:] if has_recipe else ())
-    return paths, pc.not_equal(audio, "").to_numpy()
-
-
-def _rows(table: Table, paths: pa.Array) -> pa.Table:
-    rows = table.arrow
+def _item_rows(part: Rows, default_names: Any, split: str | None) -> pa.Table:
+    rows = part.table.arrow
     names = first_filled(rows, ["name"])
     if pc.index(names, "").as_py() >= 0:
-        names = pc.if_else(pc.equal(names, ""), stems(paths), names)
-    if "id" in rows.column_names and "source_id" not in rows.column_names:
-        rows = rows.append_column("source_id", rows["id"])  # The item's id is its name.
-    return item_rows(rows, names)
+        names = pc.if_else(pc.equal(names, ""), default_names, names)
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    if "id" in columns:
+        columns.setdefault("source_id", columns["id"])  # The item's id is its name.
+    if split:
+        columns["split"] = pa.repeat(split, len(rows))
+    for name, column in columns.items():
+        if "struct<>" in str(column.type):  # JSON's {}, which Parquet cannot store.
+            columns[name] = as_text(column)
+    return item_rows(pa.table(columns), names)
 
 
-def _check_splits(tables: Sequence[Table], splits: Sequence[pa.ChunkedArray]) -> None:
+def _default_names(parts: Sequence[Rows], unique: bool) -> list[Any]:
+    """For each part, the first of these kinds of name that tells the corpus's clips apart.
+
+    They are its column ``id``, its own names or else its keys, and last its keys under its home.
+    """
+    chosen = [_settled_names(part, unique) for part in parts]
+    open_parts = [part for part, names in zip(parts, chosen, strict=True) if names is None]
+    if not open_parts:
+        return chosen
+    keys = list(map(_keys, open_parts))
+    folders = zip(*(part.home.split("/") for part in open_parts), strict=False)
+    shared = sum(len(names[0]) + 1 for names in takewhile(lambda n: len({*n}) == 1, folders))
+    homes = [f"{part.home}/"[shared:] for part in open_parts]
+    full = [pc.utf8_replace_slice(k, 0, 0, home) for k, home in zip(keys, homes, strict=True)]
+    clips = value_numbers(pa.chunked_array(full, TEXT))
+    kinds = (
+        [first_filled(part.table.arrow, ["id"]).combine_chunks() for part in open_parts],
+        [k if part.names is None else part.names for part, k in zip(open_parts, keys, strict=True)],
+    )
+    names = iter(next((kind for kind in kinds if _tells_apart(kind, clips)), full))
+    return [next(names) if each is None else each for each in chosen]
+
+
+def _settled_names(part: Rows, unique: bool) -> Any:
+    """A part's names if they do not depend on the other parts, or else ``None``."""
+    if pc.index(given := first_filled(part.table.arrow, ["name"]), "").as_py() < 0:
+        return given
+    return part.names if part.keeps_names and not unique else None
+
+
+def _keys(part: Rows) -> pa.Array:
+    if part.keys is None and isinstance(files := part.clips, Files):
+        return path_keys(files.paths, files.bases[0], files.segments, files.channels)
+    return part.keys
+
+
+def _tells_apart(parts_names: Sequence[pa.Array], clips: Any) -> bool:
+    names = pa.chunked_array(parts_names, TEXT)
+    _, firsts, numbers = np.unique(value_numbers(names), return_index=True, return_inverse=True)
+    return pc.index(names, "").as_py() < 0 and bool((clips[firsts][numbers] == clips).all())
+
+
+def _clips(parts: Sequence[Rows]) -> CorpusClips:
+    sizes = [len(part) for part in parts]
+    starts = np.cumsum([0, *sizes])
+    files = [
+        part.clips
+        if isinstance(part.clips, Files)
+        else Files(pa.repeat(pa.scalar("", TEXT), size), ())
+        for part, size in zip(parts, sizes, strict=True)
+    ]
+
+    def joined(arrays: Sequence[Any], default: Any) -> Any:
+        if all(each is None for each in arrays):
+            return None
+        pieces = zip(arrays, sizes, strict=True)
+        shape = np.shape(default)
+        return np.concatenate(
+            [np.broadcast_to(default if a is None else a, (n, *shape)) for a, n in pieces]
+        )
+
+    paths = ClipPaths(
+        pa.concat_arrays([each.paths for each in files]) if len(files) > 1 else files[0].paths,
+        [each.bases for each in files],
+        np.repeat(np.arange(len(parts), dtype=np.int32), sizes),
+        joined([each.is_audio for each in files], True),
+        joined([each.segments for each in files], [np.nan, np.nan]),
+        joined([each.channels for each in files], -1),
+    )
+    contained = {n: part.clips for n, part in enumerate(parts) if callable(part.clips)}
+    faults = {
+        int(starts[n]) + row: cause for n, p in enumerate(parts) for row, cause in p.faults.items()
+    }
+    return CorpusClips(paths, starts, contained, faults)
+
+
+def _check_splits(parts: Sequence[Rows], splits: Sequence[pa.ChunkedArray]) -> None:
     """A row without a split, among rows that have one, would silently be in none."""
     if all(each.null_count == len(each) for each in splits):
         return
-    for table, each in zip(tables, splits, strict=True):
-        if each.null_count:
-            place = table.place(pc.index(each.is_null(), True).as_py())
-            raise DataError(f"{place}: the row has no split, but others do. Fill it in.")
+    for part, each in zip(parts, splits, strict=True):
+        for row in np.flatnonzero(each.is_null().to_numpy()).tolist():
+            if row not in part.faults:
+                place = part.table.place(row)
+                raise DataError(f"{place}: the row has no split, but others do. Fill it in.")

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchdata_kit.audio.clips import Clip
-from torchdata_kit.corpora.listing import first_occurrences, in_batches
+from torchdata_kit.corpora.listing import first_occurrences, in_batches, sample_of
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.storage.location import Location, PathLike
 from torchdata_kit.storage.reading import is_file
+from torchdata_kit.storage.requests import concurrently
 from torchdata_kit.tables.cells import values_at
 from torchdata_kit.tables.text import MAX_ROW_BYTES
 from torchdata_kit.tensors import Ints
@@ -26,6 +27,7 @@ PathMap = Mapping[PathLike, PathLike] | None
 # Resolving a path asks the file system, so in a longer manifest only likely ones are resolved.
 _FEW_ROWS = 10_000
 _MANY_NAMESAKES = 20_000
+_PROBED_PATHS = 8
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class ClipPaths:
     """Row ``i`` has ``paths[i]``, which if relative is tried in each of ``bases[homes[i]]``.
 
     ``segments`` is ``[rows, 2]``, offsets and durations, where a NaN offset means the whole file.
+    ``channels`` has the channel of each row, or -1 for a mix of all.
     """
 
     paths: pa.Array
@@ -40,15 +43,19 @@ class ClipPaths:
     homes: npt.NDArray[np.int32]
     is_audio: npt.NDArray[np.bool_]
     segments: npt.NDArray[np.float64] | None
+    channels: Ints | None = None
 
     def at(self, rows: Ints) -> list[Clip]:
         """These rows' clips."""
         paths, homes = values_at(self.paths, rows), self.homes[rows].tolist()
-        places = map(_places, paths, map(self.bases.__getitem__, homes))
+        places = map(places_of, paths, map(self.bases.__getitem__, homes))
         segments: list[tuple[float, float] | None] = [None] * len(rows)
         if self.segments is not None:
             segments = [(a, b) if a == a else None for a, b in self.segments[rows].tolist()]
-        return list(map(Clip, places, self.is_audio[rows].tolist(), segments))
+        channels: list[tuple[int] | None] = [None] * len(rows)
+        if self.channels is not None:
+            channels = [(each,) if each >= 0 else None for each in self.channels[rows].tolist()]
+        return list(map(Clip, places, self.is_audio[rows].tolist(), segments, channels))
 
     def distinct(self, rows: Ints) -> tuple[Ints, Ints]:
         """Of rows that are written alike the first ones, and which of those each row is like."""
@@ -56,6 +63,8 @@ class ClipPaths:
         keys += [self.homes[rows], self.is_audio[rows]]
         if self.segments is not None:
             keys += list(self.segments[rows].T)
+        if self.channels is not None:
+            keys.append(self.channels[rows])
         numbers = np.zeros(len(rows), np.int64)
         for key in keys:
             values, codes = np.unique(key, return_inverse=True)
@@ -73,10 +82,10 @@ class ClipPaths:
             if (place := next(found, clip.places[-1] if clip.places else None)) is None:
                 return None
             if not place.is_local or "\0" in place.url:
-                return place.url, clip.segment
+                return place.url, clip.segment, clip.channels
             url = os.path.realpath(place.url) if os.path.islink(place.url) else place.url
             folder, name = os.path.split(url)
-            return resolve_folder(folder), name, clip.segment
+            return resolve_folder(folder), name, clip.segment, clip.channels
 
         known: dict[object, int] = {}
         clips = chain.from_iterable(in_batches(self, firsts))
@@ -118,6 +127,60 @@ def stems(paths: pa.Array) -> pa.Array:
     """Each file's name without its extension."""
     stem, extension = split_last(split_last(without_secrets(paths), "/")[1], ".")
     return pc.if_else(pc.equal(stem, ""), extension, stem)
+
+
+def search_folders(
+    paths: pa.Array, folder: Location, audio_root: Location | None, looks_up: bool = False
+) -> tuple[Location, ...]:
+    """The folders in which the relative audio paths of a file in ``folder`` are tried, in order.
+
+    They are ``audio_root``, or else the file's folder and the working directory. Then come
+    ``wavs`` and ``clips``, and with ``looks_up`` the two folders above, if they have any of a
+    sample of the files. One that has them where the first does not goes first, to save requests.
+    """
+    root = audio_root or folder
+    usual = [root] if audio_root else [root, Location.of(".", folder.options)]
+    others = [root / "wavs", root / "clips"]
+    if looks_up and not audio_root:
+        others += [root.parent, root.parent / "wavs", root.parent.parent]
+    sample = paths.take(sample_of(len(paths), _PROBED_PATHS)).to_pylist()
+    relative = [path for path in sample if len(places_of(path, (root, root))) > 1]
+
+    def has_any(base: Location) -> bool:
+        places = [places_of(path, (base,))[0] for path in relative]
+        return any(
+            map(_is_readable, places) if base.is_local else concurrently(_is_readable, places)
+        )
+
+    if not relative or (not root.is_local and has_any(root)):
+        return tuple(dict.fromkeys(usual))
+    found = list(filter(has_any, others))
+    return tuple(
+        dict.fromkeys(
+            usual + found if root.is_local and any(map(has_any, usual)) else found + usual
+        )
+    )
+
+
+def path_keys(
+    paths: pa.Array,
+    base: Location,
+    segments: npt.NDArray[np.float64] | None,
+    channels: Ints | None = None,
+) -> pa.Array:
+    """Names that tell clips apart: the path from ``base``, as in ``a/b.wav@1.5`` for a segment."""
+    keys = moved(without_secrets(paths), {f"{base}/": "", "./": ""})
+    if segments is not None:
+        offsets = pa.array(segments[:, 0], from_pandas=True).cast(keys.type)
+        keys = pc.coalesce(
+            pc.binary_join_element_wise(keys, offsets, pa.scalar("@", keys.type)), keys
+        )
+    if channels is not None:
+        numbers = pa.array(channels, mask=channels < 0).cast(keys.type)
+        keys = pc.coalesce(
+            pc.binary_join_element_wise(keys, numbers, pa.scalar("#", keys.type)), keys
+        )
+    return keys
 
 
 def without_secrets(paths: pa.Array) -> pa.Array:
@@ -165,7 +228,8 @@ def _holds(texts: pa.Array, character: str) -> bool:
     return any(ord(character) in bytes(data[at : at + step]) for at in range(0, len(data), step))
 
 
-def _places(path: str, bases: tuple[Location, ...]) -> tuple[Location, ...]:
+def places_of(path: str, bases: tuple[Location, ...]) -> tuple[Location, ...]:
+    """Where a path may lead: to one place if it is absolute, and else into each of ``bases``."""
     if not path:
         return ()
     if "://" in path or path[0] == "~":
@@ -181,3 +245,10 @@ def _below(folder: Location, path: str) -> Location:
     while path.startswith("../"):
         folder, path = folder.parent, path[3:]
     return folder / path
+
+
+def _is_readable(place: Location) -> bool:
+    try:
+        return is_file(place)
+    except (PermissionError, FileNotFoundError):  # Perhaps it is outside what may be listed.
+        return False

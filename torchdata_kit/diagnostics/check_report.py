@@ -48,6 +48,8 @@ class CheckReport:
     sampler: SamplerSummary | None = None
     over_budget: int = 0
     """Items longer than ``max_tokens``. A sampler would refuse them, and the summary lacks them."""
+    warnings: tuple[str, ...] = ()
+    """Probable mistakes whose items can still be used. They do not change ``ok``."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ok", not any(self._faults().values()))
@@ -68,7 +70,7 @@ class CheckReport:
         lines += [f"  {name:<12} {value}" for name, value in facts.items() if value]
         if self.sampler:
             lines += ["Sampler:", textwrap.indent(str(self.sampler), "  ")]
-        for title, faults in self._faults().items():
+        for title, faults in {**self._faults(), "Warnings": self.warnings}.items():
             lines += [f"{title}: {len(faults):,}"] * bool(faults)
             lines += ["  " + str(each).replace("\n", "\\n") for each in faults[:_MOST_PRINTED]]
             lines += ["  ... the report's fields, or --json, have them all"] * (

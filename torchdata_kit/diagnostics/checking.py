@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
+from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.identify import as_manifest, identify
 from torchdata_kit.corpora.item_columns import durations_of
-from torchdata_kit.corpora.manifests import read_manifest
 from torchdata_kit.corpora.paths import PathMap
+from torchdata_kit.corpora.suspicions import split_warnings
 from torchdata_kit.corpora.text_corpus import corpus_root
 from torchdata_kit.diagnostics import inspection
 from torchdata_kit.diagnostics.check_report import BadItem, CheckReport
@@ -33,7 +34,7 @@ from torchdata_kit.pack.reader import damaged_files
 from torchdata_kit.pack.rows import split_sizes
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
 from torchdata_kit.storage.location import StorageOptions
-from torchdata_kit.tables.columns import value_numbers
+from torchdata_kit.tables.columns import as_text, value_numbers
 
 _PERCENTILES = {"min": 0, "5%": 5, "25%": 25, "50%": 50, "75%": 75, "95%": 95, "max": 100}
 
@@ -76,8 +77,10 @@ def check(
         findings = inspection.inspect_corpus(source, config, executor)
     elif form != "pack":
         manifests = [as_manifest(form, source)]
-        manifest = read_manifest(manifests, recipe is not None, path_map, "skip", storage_options)
-        report = CheckReport(manifest.where, "mel manifest")
+        corpus = open_corpus(manifests, path_map, storage_options, reads_audio=recipe is not None)
+        manifest = corpus.manifest
+        warnings = (*manifest.warnings, *corpus.unused_file_warnings(manifest))
+        report = CheckReport(manifest.where, "mel manifest", warnings=warnings)
         config, findings = None, inspection.inspect_manifest(manifest, recipe, executor)
     else:
         header = read_header(source)
@@ -118,8 +121,8 @@ def _with_findings(report: CheckReport, findings: Findings) -> CheckReport:
     ids, splits = value_numbers(rows["id"]), value_numbers(rows["split"])
     if findings.clips is None:
         clips, is_repeated = ids, _has_several(ids * len(rows) + splits, np.arange(len(rows)))
-    else:  # A clip's several captions are no repeats.
-        clips, is_repeated = findings.clips, _has_several(ids, findings.clips)
+    else:  # A clip's several captions are no repeats, and neither are a file's segments.
+        clips, is_repeated = findings.clips, _has_several(ids, _recordings(rows, findings.clips))
     return replace(
         report,
         items=len(rows),
@@ -137,7 +140,16 @@ def _with_findings(report: CheckReport, findings: Findings) -> CheckReport:
         repeated_ids=_ids(rows, is_repeated),
         shared_ids=_ids(rows, _has_several(clips, splits)),
         stale_frame_counts=findings.stale_frame_counts,
+        warnings=(*report.warnings, *split_warnings(rows["split"]), *findings.warnings),
     )
+
+
+def _recordings(rows: pa.Table, clips: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The clips' numbers, with one number for all the segments of a file."""
+    if not {"offset", "audio_path"} <= {*rows.column_names}:
+        return clips
+    has_path = np.asarray(pc.not_equal(as_text(rows["audio_path"]), ""))
+    return np.where(has_path, -1 - value_numbers(rows["audio_path"]), clips)
 
 
 def _hours(findings: Findings, is_good: NDArray[np.bool_]) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.sources import PackedCodes, broken_promise
 from torchdata_kit.corpora.listing import Converted, Listing, in_batches
 from torchdata_kit.corpora.manifests import Manifest
+from torchdata_kit.corpora.suspicions import clip_warnings
 from torchdata_kit.corpora.text_corpus import TextCorpus, clip_files, list_corpus
 from torchdata_kit.errors import DataError
 from torchdata_kit.jobs import progress_bar, run_tasks
@@ -23,7 +24,7 @@ from torchdata_kit.mel.sources import Opener
 from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.store import ShardStore
-from torchdata_kit.pack.tasks import Loader
+from torchdata_kit.pack.tasks import AudioArrays, Loader
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location
 from torchdata_kit.tensors import Ints
@@ -45,6 +46,7 @@ class Findings:
     frame_rate: float | None = None
     clips: Ints | None = None
     stale_frame_counts: int = 0
+    warnings: Sequence[str] = ()
 
 
 def inspect_corpus(corpus: TextCorpus, config: CodecConfig, executor: Executor | None) -> Findings:
@@ -100,30 +102,42 @@ def _inspect(
     touches = [file for clip in listing.clips.at(firsts[:1]) for file in loader.files(clip)]
     tasks = in_batches(listing.clips, firsts, _CLIPS_IN_A_TASK)
     frames, causes = np.zeros(len(firsts), np.int64), {}
+    seconds, found = np.full(len(firsts), np.nan), {}
     with progress_bar("Checking", len(firsts), "clip") as bar:
-        results = run_tasks(partial(_count_frames, loader, recipe), tasks, executor, touches)
+        results = run_tasks(partial(_measure, loader, recipe), tasks, executor, touches)
         for clip, result in enumerate(each for task in results for each in task):
             if isinstance(result, str):
                 causes[clip] = result
             else:
-                frames[clip] = result
+                frames[clip], seconds[clip] = result.frames, result.seconds
+                if result.warnings:
+                    found[clip] = result.warnings
             bar.update()
     bad_rows = np.flatnonzero(np.isin(clips, list(causes))).tolist()
     faults = {row: causes[clips[row]] for row in bad_rows}
-    return Findings(listing.rows, frames[clips], faults, clips=clips)
+    warnings = clip_warnings(listing.rows, clips, seconds, found)
+    return Findings(listing.rows, frames[clips], faults, clips=clips, warnings=warnings)
 
 
-def _count_frames(
+class _Measured(NamedTuple):
+    frames: int
+    seconds: float = np.nan
+    warnings: Sequence[str] = ()
+
+
+def _measure(
     loader: Loader[Any], recipe: MelRecipe | None, clips: Sequence[Any]
-) -> list[int | str]:
-    """Each clip's frames, or what is wrong with it. Audio is decoded, but no mel is made."""
+) -> list[_Measured | str]:
+    """Each clip's length, or what is wrong with it. Audio is decoded, but no mel is made."""
 
-    def frames(arrays: Arrays) -> int:
+    def measured(arrays: Arrays) -> _Measured:
         length = next(iter(arrays.values())).shape[-1]
-        return recipe.frames(length) if recipe and "audio" in arrays else int(length)
+        if recipe and isinstance(arrays, AudioArrays):
+            return _Measured(recipe.frames(length), arrays.seconds, arrays.warnings)
+        return _Measured(int(length))
 
     return [
-        str(each) if isinstance(each, DataError) else frames(each) for each in loader.load(clips)
+        str(each) if isinstance(each, DataError) else measured(each) for each in loader.load(clips)
     ]
 
 

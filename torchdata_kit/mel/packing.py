@@ -1,7 +1,8 @@
-"""Pack mels from manifests, audio files or records."""
+"""Pack mels from any corpus of audio or of mel files, or from records."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
@@ -10,18 +11,22 @@ import numpy as np
 import pyarrow as pa
 
 from torchdata_kit.audio.waves import mono
+from torchdata_kit.corpora.audio_corpus import open_corpus
+from torchdata_kit.corpora.corpus import Corpus
 from torchdata_kit.corpora.identify import Form, as_manifest, identify
-from torchdata_kit.corpora.listing import SAMPLE_CLIPS, Converted, in_batches, sample_of
-from torchdata_kit.corpora.manifests import PATHS, Manifest, read_manifest
-from torchdata_kit.corpora.paths import PathMap, without_secrets
+from torchdata_kit.corpora.listing import SAMPLE_CLIPS, Converted
+from torchdata_kit.corpora.parts import Place
+from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.corpora.records import RecordClip, RecordLoader
+from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
+from torchdata_kit.corpora.storing import store_corpus
 from torchdata_kit.errors import ConfigError, DataError, require_choice
 from torchdata_kit.mel import npy
 from torchdata_kit.mel.expectation import MelExpectation
 from torchdata_kit.mel.files import MelFiles
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
 from torchdata_kit.mel.records import MelRecords
-from torchdata_kit.pack.job import PackJob, check_apart
+from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.reader import Pack, index_of
 from torchdata_kit.pack.report import PackReport
 from torchdata_kit.pack.shards import Arrays
@@ -58,6 +63,8 @@ def pack_mels(
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
     sources, positions = _identified(source, storage_options), None
     form, first = sources[0]
+    metadata: dict[str, Any] = {}
+    warnings: tuple[str, ...] = ()
     if form == "pack":
         pack = source if isinstance(source, Pack) else Pack(first)
         recipe, index = stored_recipe(pack.metadata, recipe, pack), index_of(pack)
@@ -67,24 +74,26 @@ def pack_mels(
         identities = index.clip_numbers("mel") if len(index.header.fields) == 1 else None
         reader = MelRecords(prefers_audio=False, identities=identities)
         positions = index.positions  # They decide the splits and the randomness.
+        metadata = {key: pack.metadata[key] for key in {VALIDATION_FROM_TRAIN} & {*pack.metadata}}
         rows, clips = _store_records(job, reader, pack, recipe, dtype)
     elif form == "records":
         reader = MelRecords(prefers_audio=recipe is not None)
         rows, clips = _store_records(job, reader, source, recipe, dtype)
     else:
         manifests = [as_manifest(*each) for each in sources]
-        for location in (each for each in manifests if isinstance(each, Location)):
-            check_apart(location, folder)
-        manifest = read_manifest(manifests, recipe is not None, path_map, on_error, storage_options)
-        rows, clips = _store_files(job, manifest, recipe, dtype)
+        corpus = open_corpus(
+            manifests,
+            path_map,
+            storage_options,
+            skips=on_error == "skip",
+            reads_audio=recipe is not None,
+        )
+        rows, clips, metadata, warnings = store_corpus(job, corpus, _loader(corpus, recipe, dtype))
     bands = np.unique(job.shapes("mel", 2)[:, 0])
     if len(bands := bands[bands > 0]) > 1:  # No clip of the sample could be read.
         raise DataError(f"The mels differ in their number of bands: {bands[:5]}.")
-    rows = rows.drop_columns(["name"])  # It is the id.
-    for place, name in enumerate(("id", "split")):
-        rows = rows.set_column(place, name, rows[name].cast(pa.string()))
-    metadata = {"recipe": recipe._spelled_out() if recipe else None}
-    return job.finish("mel", metadata, rows, clips, positions)
+    metadata = {"recipe": recipe._spelled_out() if recipe else None, **metadata}
+    return replace(job.finish("mel", metadata, rows, clips, positions), warnings=warnings)
 
 
 def _identified(source: Any, options: StorageOptions) -> list[tuple[Form, Any]]:
@@ -98,24 +107,26 @@ def _identified(source: Any, options: StorageOptions) -> list[tuple[Form, Any]]:
     return sources
 
 
-def _store_files(
-    job: PackJob, manifest: Manifest, recipe: MelRecipe | None, dtype: str
-) -> tuple[pa.Table, Ints]:
-    (firsts, numbers), files = manifest.distinct(), MelFiles.of(manifest.clips, recipe)
-    # A guess from a few headers is enough to divide the work, and saves a request for each clip.
-    sample = manifest.clips.at(firsts[sample_of(len(firsts))])
-    sizes = [bands * frames for bands, frames in files.readable_shapes(sample)]
-    size = int(np.mean(sizes or [1 << 16])) * np.dtype(dtype).itemsize
-    clips = ((clip, size) for batch in in_batches(manifest.clips, firsts) for clip in batch)
-    reads = [place for clip in sample for place in clip.places]
-    loader = Converted(files, partial(_as_stored, files.expectation, dtype))
-    job.store(loader, clips, total=len(firsts), reads=reads)
+@dataclass(frozen=True)
+class _StoredMels(Converted[Place]):
+    """The ``CorpusLoader`` of mels."""
 
-    rows = manifest.rows
-    for place, name in enumerate(rows.column_names):
-        if name in PATHS:
-            rows = rows.set_column(place, name, without_secrets(rows[name].combine_chunks()))
-    return rows, numbers
+    loader: MelFiles
+    dtype: str
+
+    def stored_bytes(self, sample: Sequence[Place]) -> int:
+        sizes = [bands * frames for bands, frames in self.loader.readable_shapes(sample)]
+        return int(np.mean(sizes or [1 << 16])) * np.dtype(self.dtype).itemsize
+
+
+def _loader(corpus: Corpus, recipe: MelRecipe | None, dtype: str) -> _StoredMels:
+    # Only without a recipe must the corpus be listed here, to learn the usual number of bands.
+    files = (
+        MelFiles(MelExpectation.of(recipe, []))
+        if recipe
+        else MelFiles.of(corpus.manifest.clips, None)
+    )
+    return _StoredMels(files, partial(_as_stored, files.expectation, dtype), dtype)
 
 
 def _store_records(
@@ -133,7 +144,7 @@ def _store_records(
 
     sized = ((clip, size(clip)) for clip in chain(sample, clips))
     job.store(Converted(RecordLoader(), convert), sized)
-    return reader.rows(), reader.clip_numbers()
+    return reader.rows().drop_columns("name"), reader.clip_numbers()
 
 
 def _record_as_stored(expectation: MelExpectation, dtype: str, arrays: Arrays, name: str) -> Arrays:

@@ -1,22 +1,23 @@
 """The mel dataset's sources: one split of a pack, or of a manifest's loose files."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record
-from torchdata_kit.batching.source import FileSource, PackSource, Report, Source, rows_in_split
+from torchdata_kit.batching.source import FileSource, PackSource, Report, Source
+from torchdata_kit.corpora.audio_corpus import open_manifest
 from torchdata_kit.corpora.identify import as_manifest, identify
 from torchdata_kit.corpora.item_columns import item_rows
 from torchdata_kit.corpora.listing import in_batches, sample_of
-from torchdata_kit.corpora.manifests import Manifest, read_manifest
+from torchdata_kit.corpora.manifests import Manifest
 from torchdata_kit.corpora.paths import PathMap
+from torchdata_kit.corpora.splits import LEAK, pack_split_rows
 from torchdata_kit.errors import DataError, with_advice
 from torchdata_kit.mel import npy
 from torchdata_kit.mel.expectation import MelExpectation
@@ -25,14 +26,11 @@ from torchdata_kit.mel.recipes import MelRecipe, stored_recipe
 from torchdata_kit.pack.format import Header
 from torchdata_kit.pack.index import PackIndex, take_rows
 from torchdata_kit.pack.opening import open_pack
-from torchdata_kit.pack.rows import split_positions
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.store import ShardStore
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, StorageOptions
 from torchdata_kit.tensors import Ints, compact
-
-_LEAK = "whose clip is in validation"
 
 
 @dataclass(frozen=True)
@@ -55,70 +53,29 @@ class Opener:
         form, source = identify(source, self.options)
         if form == "pack":
             return self.open_pack(source, open_pack(source))
-        settings = self.path_map, self.on_error, self.options
-        manifest = read_manifest([as_manifest(form, source)], self.recipe is not None, *settings)
-        splits = manifest.rows["split"]
-        rows, positions, leaks = self._split_rows(
-            manifest.where, splits, split_positions(splits), manifest.clips.sharing_a_clip_with
+        manifest = open_manifest(
+            as_manifest(form, source),
+            self.path_map,
+            self.options,
+            skips=self.on_error == "skip",
+            reads_audio=self.recipe is not None,
         )
+        rows, positions, leaks = manifest.split_rows(self.split, self.valid_size)
         opened = ManifestMels(manifest, rows, positions, self.recipe, self.on_error)
-        opened.remove(_LEAK, leaks)
+        opened.remove(LEAK, leaks)
         return opened
 
     def open_pack(self, folder: Location, index: PackIndex) -> "PackedMels":
         """One split of a pack whose index has been read."""
         _check_is_mel(index.header, folder)
         recipe = stored_recipe(index.header.metadata, self.recipe, folder)
-
-        def sharing_a_clip_with(rows: Ints) -> Ints:
-            clips = index.clip_numbers("mel")
-            return np.flatnonzero(np.isin(clips, clips[rows]))
-
-        rows, positions, leaks = self._split_rows(
-            str(folder), index.table["split"], index.positions, sharing_a_clip_with
-        )
+        rows, positions, leaks = pack_split_rows(index, "mel", self.split, self.valid_size, folder)
         sample = index.take(sample_of(len(index))).shapes("mel").tolist()
         store = ShardStore(folder, index.header, self.cache, self.verify)
         opened = PackedMels(str(folder), index.take(rows), store, MelExpectation.of(recipe, sample))
         opened.positions = compact(positions)
-        opened.remove(_LEAK, leaks)
+        opened.remove(LEAK, leaks)
         return opened
-
-    def _split_rows(
-        self,
-        where: str,
-        splits: pa.ChunkedArray,
-        positions: Ints,
-        sharing_a_clip_with: Callable[[Ints], Ints],
-    ) -> tuple[Ints, Ints, NDArray[np.bool_]]:
-        """The split's rows, their positions in it, and which of them are also in validation."""
-        leaks, size = np.zeros(len(splits), bool), self.valid_size
-        if self.split is None or not len(splits):
-            return np.arange(len(splits)), positions, leaks
-        if splits.null_count < len(splits):
-            rows = rows_in_split(splits, self.split, where)
-            return rows, positions[rows], leaks[rows]
-        if self.split not in ("train", "validation"):
-            raise DataError(
-                f"{where} has no split column, so it has no split {self.split!r}. Pass "
-                'split=None for every row, or "train" or "validation".'
-            )
-
-        held_out, rest = np.flatnonzero(positions < size), np.flatnonzero(positions >= size)
-        if self.split == "validation":
-            if not len(held_out):
-                raise DataError(f"{where} has no validation items. Pass a larger valid_size.")
-            if positions.max() + 1 >= size:
-                return held_out, positions[held_out], leaks[held_out]
-        else:
-            leaks[sharing_a_clip_with(held_out) if len(held_out) and len(rest) else []] = True
-            if not leaks[rest].all():
-                return rest, positions[rest] - size, leaks[rest]
-        raise DataError(
-            f"{where} has {len(splits):,} rows, and validation takes the first {size:,} and their "
-            "clips, which leaves none to train on. Pass a smaller valid_size, such as "
-            f"{min(len(splits), size) // 10}, or split=None for every row."
-        )
 
 
 class MelSource(Source):

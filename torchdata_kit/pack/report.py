@@ -14,7 +14,8 @@ class PackReport:
     """A finished pack.
 
     ``kept_shards`` came from an earlier, interrupted run. ``skipped`` has the cause of each item
-    that was left out, and ``stale_frame_counts`` is how many a manifest had wrong.
+    that was left out, and ``stale_frame_counts`` is how many a manifest had wrong. ``warnings``
+    are probable mistakes in the corpus, whose items were packed all the same.
     """
 
     dest: str
@@ -25,6 +26,7 @@ class PackReport:
     kept_shards: int = 0
     skipped: tuple[str, ...] = ()
     stale_frame_counts: int = 0
+    warnings: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         splits = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
@@ -38,10 +40,10 @@ class PackReport:
             lines.append(
                 f"Frame counts that differed from the manifest: {self.stale_frame_counts:,}"
             )
-        if self.skipped:
-            lines.append(f"Bad items skipped: {len(self.skipped):,}")
-            lines += [f"  {cause}" for cause in self.skipped[:10]]
-            lines += ["  ..."] * (len(self.skipped) > 10)
+        for title, texts in (("Bad items skipped", self.skipped), ("Warnings", self.warnings)):
+            lines += [f"{title}: {len(texts):,}"] * bool(texts)
+            lines += [f"  {text}" for text in texts[:10]]
+            lines += ["  ..."] * (len(texts) > 10)
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -37,11 +37,21 @@ class RowFormat:
     quoted: bool = True
 
 
-def find_header(lines: Lines, keys: Collection[str]) -> RowFormat | None:
-    """The row format under the first line that names one of the columns ``keys``."""
-    wanted = set(map(bare_name, keys))
+def find_header(
+    lines: Lines, keys: Collection[str], list_mark: str | None = None
+) -> RowFormat | None:
+    """The row format under the first line that names one of the columns ``keys``.
+
+    If the keys are ordinary words, a caption may be one. So with ``list_mark``, the delimiter of
+    a file without a header, no header is found below a line that has it, or between its commas.
+    """
+    wanted, delimiters = set(map(bare_name, keys)), _DELIMITERS
     for index in range(min(len(lines), _SAMPLE_LINES)):
-        splits = {each: _fields(lines, index, each)[0] for each in _DELIMITERS}
+        if delimiters != _DELIMITERS:
+            break
+        if list_mark and list_mark in lines[index] and not lines[index].startswith("sep="):
+            delimiters = list_mark
+        splits = {each: _fields(lines, index, each)[0] for each in delimiters}
         fitting = [each for each in splits if wanted & set(map(bare_name, splits[each]))]
         if not fitting:
             continue
@@ -59,6 +69,16 @@ def find_header(lines: Lines, keys: Collection[str]) -> RowFormat | None:
             names += [""] * (width - len(names))
         return RowFormat(delimiter, names, index + 1)
     return None
+
+
+def first_row(lines: Lines) -> dict[str, str]:
+    """The first row by column, if the first line is a header of several. It is for a message."""
+    for mark in _DELIMITERS:
+        rows = _sample(lines, 0, mark, quoted=True)
+        if rows and len(names := rows[0]) > 1:
+            values = rows[1][: len(names)] if len(rows) > 1 else []
+            return dict(zip_longest(names, values, fillvalue=""))
+    return {}
 
 
 def without_header(lines: Lines, delimiter: str) -> RowFormat:
