@@ -74,6 +74,12 @@ def test_a_bad_item_is_named_or_left_out(tmp_path, cause):
     assert len(check(source, **RECIPE).bad_items) == 1
 
 
+def test_looking_at_a_corpus_warns_of_its_known_bad_items(tmp_path):
+    put(tmp_path, without_first_line("text"))
+    with pytest.warns(UserWarning, match="'u0' has no line in"):
+        assert len(AudioCorpus(tmp_path).table) == 4
+
+
 def header(name, size, type=tarfile.REGTYPE):
     member = tarfile.TarInfo(name)
     member.size, member.type = size, type
@@ -100,6 +106,8 @@ BAD_FILES = {
     "repeated member": ("a.tar", WHOLE * 2, "two members named 'u0.json'"),
     "archive": ("a.tar", tar(layouts.ljspeech(UTTERANCES)[0]), "metadata.csv.*Extract it"),
     "cut parquet": ("a.parquet", parquet(hub_rows(UTTERANCES))[:-9], "not a readable Parquet"),
+    "samples": ("a.parquet", parquet([{"audio": [0.5]}]), "the column 'audio' is list"),
+    "array of cuts": ("c.json", b'[{"supervisions": [], "type": "MonoCut"}]', "as JSON Lines"),
     "cut gzip": ("m.jsonl.gz", gzip.compress(b'{"path": "a"}\n')[:-9], "m.jsonl.gz is cut short"),
     "command": ("wav.scp", b"a a.wav\nb touch sprung |\n", "wav.scp, line 2: .*shell command"),
     "repeated id": ("wav.scp", b"a a.wav\na b.wav\n", "wav.scp, line 2: the id 'a' is repeated"),

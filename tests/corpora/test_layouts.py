@@ -79,8 +79,10 @@ def speech():
 
 
 @each_layout
-def test_real_speech_is_the_same_in_every_layout(layout, speech, tmp_path):
-    assert_gives(write(tmp_path / "corpus", layout, speech), speech, tmp_path / "pack")
+@pytest.mark.parametrize("storage", ["tmp_path", pytest.param("s3_folder", marks=pytest.mark.s3)])
+def test_real_speech_is_the_same_in_every_layout(layout, speech, storage, request):
+    folder = request.getfixturevalue(storage)
+    assert_gives(write(f"{folder}/corpus", layout, speech), speech, f"{folder}/pack")
 
 
 def test_what_webdataset_wrote_is_read(tmp_path):
@@ -160,6 +162,7 @@ def test_the_text_of_a_file_list_is_its_prose(tmp_path, listed, texts, speakers)
 
 AMBIGUOUS = {
     "l.txt": (b"u0.wav|ann|yes\n", ["audio", "speaker", "text"], r'\["audio", "text", "speaker"\]'),
+    "l.tsv": (b"u0.wav\tyes\n", ["audio", "text"], r'fields=\["audio", "text"\]'),
     "m.tsv": (
         b"Mic 1\tmic2\traw\nu0.wav\tu1.wav\tyes\n",
         {"audio": "mic1", "text": "raw"},

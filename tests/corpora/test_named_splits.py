@@ -106,3 +106,10 @@ def test_common_voices_other_lists_are_left_out_and_named(tmp_path):
 )
 def test_which_names_give_splits(paths, splits):
     assert splits_of_paths(paths) == splits
+
+
+def test_one_metadata_file_above_the_splits_folders_gives_their_splits(tmp_path, stored):
+    files = wavs(UTTERANCES[:3], "data/train/") | wavs(UTTERANCES[3:], "data/test/")
+    rows = [{"file_name": name, "text": u.text} for name, u in zip(files, UTTERANCES, strict=True)]
+    put(tmp_path, files | {"metadata.jsonl": json_lines(rows)})
+    assert found(stored(tmp_path, **RECIPE), "train", valid_size=1) == expected(UTTERANCES[1:3])

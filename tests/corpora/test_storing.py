@@ -22,7 +22,7 @@ from tests.corpora.layouts import (
     wavs,
 )
 from tests.support.files import contents, put
-from torchdata_kit import Pack, pack_mels
+from torchdata_kit import AudioCorpus, Pack, pack_mels
 from torchdata_kit.audio import decoding
 from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.layouts.opening import RangeFile
@@ -114,3 +114,13 @@ def test_a_packer_can_ask_for_unique_names_in_a_released_layout(tmp_path):
     put(tmp_path, files | {"m.tsv": lines(["audio_path", *files])})
     pack_waves(tmp_path / "m.tsv", tmp_path / "pack", unique_names=True)
     assert [item["id"] for item in Pack(tmp_path / "pack")] == ["a/u0.wav", "b/u0.wav"]
+
+
+@pytest.mark.parametrize("column", ["wav", "mic"])
+def test_the_login_in_a_url_reaches_no_column_and_no_name(tmp_path, column):
+    put("memory://me:hunter2@host", wavs(UTTERANCES[:1]))
+    put(tmp_path, {"m.tsv": lines([column, "memory://me:hunter2@host/u0.wav"])})
+    corpus = AudioCorpus(tmp_path / "m.tsv", fields={"audio": "mic"} if column == "mic" else None)
+    pack_waves(corpus, tmp_path / "pack")
+    item = Pack(tmp_path / "pack")[0]
+    assert item["id"] == item[column] == "memory://***@host/u0.wav"

@@ -59,7 +59,10 @@ class AudioCorpus:
     @cached_property
     def table(self) -> "pd.DataFrame":
         """A row for each item: ``name``, ``text``, and the corpus's other columns."""
-        rows = open_manifest(self).rows
+        manifest = open_manifest(self)
+        rows, faults = manifest.rows, list(manifest.clips.faults.values())
+        if faults:
+            warn(f"{faults[0]} Bad items like this: {len(faults):,}.", stacklevel=3)
         hidden = {"id", "name", "text", "caption"}
         hidden |= {"split"} if rows["split"].null_count == len(rows) else set()
         hidden |= {"struct_caption"} if rows["struct_caption"].equals(rows["caption"]) else set()
@@ -85,23 +88,20 @@ def open_corpus(
     An ``AudioCorpus`` keeps its own ``path_map`` and options, and takes these if it has none.
     """
 
-    def with_options(source: Any) -> Any:
-        lacks_options = isinstance(source, Location) and source.options is None
-        return replace(source, options=options) if lacks_options else source
-
     opened, prefixes = [], checked_path_map(path_map)
     for source in sources:
         corpus = source if isinstance(source, AudioCorpus) else AudioCorpus(source)
-        options = corpus._options if options is None else options
+        own_options = options if corpus._options is None else corpus._options
         settings = replace(
             corpus._settings,
-            audio_root=with_options(corpus._settings.audio_root),
+            audio_root=_with_options(corpus._settings.audio_root, own_options),
             path_map=checked_path_map({**prefixes, **corpus._settings.path_map}),
             skips=skips,
             reads_audio=reads_audio,
         )
-        opened += [(with_options(each), settings) for each in corpus._sources]
-    return Corpus(opened, Location.of(".", options))
+        working = Location.of(".", own_options)
+        opened += [(_with_options(e, own_options), working, settings) for e in corpus._sources]
+    return Corpus(opened)
 
 
 def open_manifest(
@@ -112,6 +112,11 @@ def open_manifest(
     for text in manifest.warnings:
         warn(text, stacklevel=4)
     return manifest
+
+
+def _with_options(source: Any, options: StorageOptions) -> Any:
+    lacks_options = isinstance(source, Location) and source.options is None
+    return replace(source, options=options) if lacks_options else source
 
 
 def _checked_source(source: Any, options: StorageOptions) -> Any:

@@ -27,21 +27,20 @@ _NEVER_DATA = re.compile(r"(?is)(.*/)?((readme|licen[sc]e)[^/]*|[^/]*\.md|thumbs
 
 
 class Corpus:
-    """The parts of some sources, each of which is a location or a table with its settings.
+    """The parts of some sources, each given as the arguments of ``find_parts``.
 
     Making one lists folders and reads Parquet footers, and opens no tar.
     """
 
-    def __init__(self, sources: Sequence[tuple[Any, ReadSettings]], working: Location) -> None:
+    def __init__(self, sources: Sequence[tuple[Any, Location, ReadSettings]]) -> None:
         if not sources:
             raise ConfigError("Give at least one manifest, or folder of manifests.")
-        names = [describe(source) for source, _ in sources]
-        self.where = (
-            ", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1:,} more"
-        )
-        self.locations = [source for source, _ in sources if isinstance(source, Location)]
-        self._layouts = [find_parts(source, working, settings) for source, settings in sources]
-        self._reads_audio = all(settings.reads_audio for _, settings in sources)
+        names = [describe(source) for source, *_ in sources]
+        more = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
+        self.where = ", ".join(names[:3]) + more
+        self.locations = [source for source, *_ in sources if isinstance(source, Location)]
+        self._layouts = [find_parts(*each) for each in sources]
+        self._reads_audio = all(settings.reads_audio for *_, settings in sources)
         self._used_files: set[str] = set()
         # Sources such as train.tsv and test.tsv name their splits too, if they name several.
         named = splits_of_paths([name.rpartition("/")[2] for name in names])
@@ -76,10 +75,8 @@ class Corpus:
         paths = manifest.clips.paths
         clips = (clip for some in in_batches(paths, np.arange(len(paths.homes))) for clip in some)
         used = {*self._used_files, *(p.file.url for p in self.parts if isinstance(p, Stream))}
-        used = {
-            *map(os.path.normpath, used),
-            *(os.path.normpath(p.url) for c in clips for p in c.places),
-        }
+        used.update(place.url for clip in clips for place in clip.places)
+        used = set(map(os.path.normpath, used))
         for folder in folders:
             with contextlib.suppress(PermissionError):
                 names = self._wanted(walk(folder))

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
+
+import pyarrow as pa
 
 from torchdata_kit.audio.decoding import SOUND_NAME
 from torchdata_kit.corpora.layouts.folders import AudioFolder
@@ -13,7 +15,8 @@ from torchdata_kit.corpora.layouts.kaldi import RECORDINGS, KaldiFolder
 from torchdata_kit.corpora.layouts.manifests import ManifestFile, needs_recipe
 from torchdata_kit.corpora.layouts.parquet import parquet_parts
 from torchdata_kit.corpora.layouts.tars import TAR_NAME, Tar
-from torchdata_kit.corpora.parts import Part, ReadSettings, Rows, Stream
+from torchdata_kit.corpora.parts import Files, Part, ReadSettings, Rows, Stream
+from torchdata_kit.corpora.paths import split_last
 from torchdata_kit.corpora.splits import splits_of_paths
 from torchdata_kit.corpora.walking import check_name, visible, walk
 from torchdata_kit.errors import ConfigError, DataError
@@ -66,10 +69,9 @@ def describe(source: Any) -> str:
 def _file_parts(file: Location, settings: ReadSettings) -> Sequence[Part]:
     if file.name == RECORDINGS:
         return [KaldiFolder(file.parent, visible(file.parent).keys(), settings)]
-    if TAR_NAME.fullmatch(file.name) or (start := read_up_to(file, 0, 512))[257:263] in (
-        b"ustar\0",
-        b"ustar ",
-    ):
+    if TAR_NAME.fullmatch(file.name):
+        return [Tar(file, settings)]
+    if (start := read_up_to(file, 0, 512))[257:263] in (b"ustar\0", b"ustar "):
         return [Tar(file, settings)]
     groups = parquet_parts(file, settings) if start.startswith(b"PAR1") else None
     return [ManifestFile(file, settings)] if groups is None else groups
@@ -87,61 +89,69 @@ def _folder_layout(root: Location, settings: ReadSettings) -> Layout:
     manifests = [name for name in top if name.lower().endswith(".tsv")]
     if {*_COMMON_VOICE_SPLITS, "validated.tsv"} <= {*manifests}:  # The others repeat their rows.
         manifests = _COMMON_VOICE_SPLITS
-    if manifests := manifests or [name for name in (*_METADATA, RECORDINGS) if name in top][:1]:
-        return _named(
-            root, manifests, concurrently(lambda n: _file_parts(root / n, settings), manifests)
-        )
+    if manifests:
+        return _named(root, manifests, [[ManifestFile(root / n, settings)] for n in manifests])
+    if name := next((name for name in (*_METADATA, RECORDINGS) if name in top), None):
+        parts = _file_parts(root / name, settings)
+        parts = [_SplitByFolder(p) if isinstance(p, ManifestFile) else p for p in parts]
+        return Layout([(part, None) for part in parts], root)
+    return _deep_layout(root, walk(root), settings)
 
-    paths = walk(root)
+
+def _deep_layout(root: Location, paths: Sequence[str], settings: ReadSettings) -> Layout:
     sounds = [path for path in paths if SOUND_NAME.fullmatch(path)]
     shards = [p for p in paths if TAR_NAME.fullmatch(p) or p.lower().endswith(".parquet")]
     if shards and not sounds and not any(path.endswith(RECORDINGS) for path in paths):
-        parts = concurrently(lambda path: _file_parts(root / path, settings), shards)
+        divided = concurrently(lambda path: _file_parts(root / path, settings), shards)
         lists = [path for path in {*paths} - {*shards} if _is_possible_manifest(path)]
-        return _named(root, shards, parts, _passed_over(root, lists, "tars or Parquet files"))
+        return _named(root, shards, divided, _passed_over(root, lists, "tars or Parquet files"))
     found, refusals = _read_possible_manifests(root, paths, sounds, settings)
     if found:
         return _named(root, list(found), list(found.values()))
+    if not sounds and refusals:
+        raise refusals[0]
     if not sounds:
-        raise (
-            refusals[0]
-            if refusals
-            else FileNotFoundError(
-                f"There is no pack or manifest at {root}, and no folder of *.tsv or audio files."
-            )
+        raise FileNotFoundError(
+            f"There is no pack or manifest at {root}, and no folder of *.tsv or audio files."
         )
     if not settings.reads_audio:
         raise needs_recipe(f"{root} holds audio files and no *.tsv manifest")
     for path in sounds:
         check_name(root, path)
     warnings = [f"A file was not used as a manifest. {error}" for error in refusals[:3]]
-    return _sound_layout(
-        root,
-        sounds,
-        frozenset(paths),
-        settings,
-        warnings + _passed_over(root, shards, "sound files"),
-    )
-
-
-def _sound_layout(
-    root: Location,
-    sounds: Sequence[str],
-    paths: frozenset[str],
-    settings: ReadSettings,
-    warnings: list[str],
-) -> Layout:
-    """A part for each run of sound files whose folders are in one split."""
+    warnings += _passed_over(root, shards, "sound files")
+    # Each run of files whose folders are in one split is a part.
     folders = sorted({path.rpartition("/")[0] for path in sounds})
     splits = dict(zip(folders, splits_of_paths(folders), strict=True))
     runs = groupby(sounds, lambda path: splits[path.rpartition("/")[0]])
-    others = paths - {*sounds}
+    others = frozenset(paths) - {*sounds}
     parts = [(AudioFolder(root, list(run), others, settings), split) for split, run in runs]
     return Layout(parts, root, warnings + _other_split(root, folders, list(splits.values())))
 
 
 @dataclass(frozen=True)
+class _SplitByFolder:
+    """A folder's one ``metadata`` file, whose audio may be in subfolders that name splits."""
+
+    manifest: ManifestFile
+
+    def read(self) -> Rows:
+        rows = self.manifest.read()
+        if not isinstance(rows.clips, Files):
+            return rows
+        folders = split_last(rows.clips.paths, "/")[0].dictionary_encode()
+        names = folders.dictionary.to_pylist()
+        splits = splits_of_paths(names)
+        if len({*splits}) < 2 or any(name[:1] == "/" or ":" in name for name in names):
+            return rows
+        warnings = [*rows.warnings, *_other_split(self.manifest.file.parent, names, splits)]
+        return replace(rows, splits=pa.array(splits).take(folders.indices), warnings=warnings)
+
+
+@dataclass(frozen=True)
 class _ReadAlready:
+    """A part that had to be read to learn whether it is one."""
+
     rows: Rows
 
     def read(self) -> Rows:
@@ -202,8 +212,6 @@ def _other_split(root: Location, paths: Sequence[str], splits: Sequence[str | No
 
 def _passed_over(root: Location, paths: Sequence[str], read_as: str) -> list[str]:
     """A warning if a folder has the files of a second layout."""
-    return (
-        [f"{root} is read as a folder of {read_as}, so {min(paths)!r} is not used."]
-        if paths
-        else []
-    )
+    if not paths:
+        return []
+    return [f"{root} is read as a folder of {read_as}, so {min(paths)!r} is not used."]

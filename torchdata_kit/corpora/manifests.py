@@ -17,7 +17,7 @@ from torchdata_kit.corpora.paths import ClipPaths, path_keys
 from torchdata_kit.corpora.places import CorpusClips
 from torchdata_kit.corpora.splits import SplitRows, split_rows
 from torchdata_kit.errors import DataError
-from torchdata_kit.pack.rows import split_positions
+from torchdata_kit.pack.rows import split_positions, split_sizes
 from torchdata_kit.tables.columns import TEXT, as_text, concatenate, value_numbers
 
 
@@ -52,26 +52,26 @@ def join(
     if not filled:
         raise DataError(f"{where} has no items: it is empty.")
     parts, splits = [parts[n] for n in filled], [splits[n] for n in filled]
-    # A split column is followed as it is, whatever its file is called.
-    splits = [None if _has_splits(part) else s for part, s in zip(parts, splits, strict=True)]
-    tables = list(map(_item_rows, parts, _default_names(parts, unique_names), splits))
+    named = list(map(_named_splits, parts, splits))
+    tables = list(map(_item_rows, parts, _default_names(parts, unique_names), named))
     _check_splits(parts, [table["split"] for table in tables])
     rows = concatenate(tables)
-    from_train = "train" in splits and {"dev", "validation"}.isdisjoint(
-        pc.unique(rows["split"]).to_pylist()
-    )
+    names = {name for each in named if each is not None for name in pc.unique(each).to_pylist()}
+    from_train = "train" in names and not {"dev", "validation"} & {*split_sizes(rows["split"])}
     warnings = [text for part in parts for text in part.warnings] + unused_text_warnings(
         rows, where
     )
     return Manifest(where, rows, _clips(parts), from_train, tuple(warnings))
 
 
-def _has_splits(part: Rows) -> bool:
-    rows = part.table.arrow
-    return "split" in rows.column_names and pc.any(pc.not_equal(as_text(rows["split"]), "")).as_py()
+def _named_splits(part: Rows, split: str | None) -> pa.Array | None:
+    """The splits that names give a part's rows. A split column is followed, whatever they are."""
+    if pc.any(pc.not_equal(first_filled(part.table.arrow, ["split"]), "")).as_py():
+        return None
+    return pa.repeat(split, len(part)) if split else part.splits
 
 
-def _item_rows(part: Rows, default_names: Any, split: str | None) -> pa.Table:
+def _item_rows(part: Rows, default_names: Any, splits: pa.Array | None) -> pa.Table:
     rows = part.table.arrow
     names = first_filled(rows, ["name"])
     if pc.index(names, "").as_py() >= 0:
@@ -79,8 +79,8 @@ def _item_rows(part: Rows, default_names: Any, split: str | None) -> pa.Table:
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     if "id" in columns:
         columns.setdefault("source_id", columns["id"])  # The item's id is its name.
-    if split:
-        columns["split"] = pa.repeat(split, len(rows))
+    if splits is not None:
+        columns["split"] = splits
     for name, column in columns.items():
         if "struct<>" in str(column.type):  # JSON's {}, which Parquet cannot store.
             columns[name] = as_text(column)

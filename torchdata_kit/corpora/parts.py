@@ -101,6 +101,7 @@ class Rows:
             it defaults to the path.
         names: default names that read better than the keys, if they tell the clips apart too.
         keeps_names: whether ``names`` are used even if they do not, as in the first release.
+        splits: for each row, the split that its folder is named for, if they differ.
         faults: what is wrong with each row that is known to be bad.
         warnings: what is probably a mistake.
         files: the files that were read.
@@ -112,6 +113,7 @@ class Rows:
     keys: pa.Array | None = None
     names: pa.Array | None = None
     keeps_names: bool = False
+    splits: pa.Array | None = None
     faults: Mapping[int, str] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     files: Sequence[Location] = ()

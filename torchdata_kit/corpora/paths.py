@@ -148,18 +148,13 @@ def search_folders(
 
     def has_any(base: Location) -> bool:
         places = [places_of(path, (base,))[0] for path in relative]
-        return any(
-            map(_is_readable, places) if base.is_local else concurrently(_is_readable, places)
-        )
+        return any((map if base.is_local else concurrently)(_is_readable, places))
 
     if not relative or (not root.is_local and has_any(root)):
         return tuple(dict.fromkeys(usual))
     found = list(filter(has_any, others))
-    return tuple(
-        dict.fromkeys(
-            usual + found if root.is_local and any(map(has_any, usual)) else found + usual
-        )
-    )
+    usual_first = root.is_local and any(map(has_any, usual))
+    return tuple(dict.fromkeys(usual + found if usual_first else found + usual))
 
 
 def path_keys(
@@ -170,16 +165,12 @@ def path_keys(
 ) -> pa.Array:
     """Names that tell clips apart: the path from ``base``, as in ``a/b.wav@1.5`` for a segment."""
     keys = moved(without_secrets(paths), {f"{base}/": "", "./": ""})
-    if segments is not None:
-        offsets = pa.array(segments[:, 0], from_pandas=True).cast(keys.type)
-        keys = pc.coalesce(
-            pc.binary_join_element_wise(keys, offsets, pa.scalar("@", keys.type)), keys
-        )
-    if channels is not None:
-        numbers = pa.array(channels, mask=channels < 0).cast(keys.type)
-        keys = pc.coalesce(
-            pc.binary_join_element_wise(keys, numbers, pa.scalar("#", keys.type)), keys
-        )
+    offsets = None if segments is None else segments[:, 0]
+    for mark, numbers in (("@", offsets), ("#", channels)):
+        if numbers is not None:
+            texts = pa.array(numbers, mask=~(numbers >= 0)).cast(keys.type)
+            marked = pc.binary_join_element_wise(keys, texts, pa.scalar(mark, keys.type))
+            keys = pc.coalesce(marked, keys)
     return keys
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torchdata_kit.audio import decoding
 from torchdata_kit.audio.clips import Clip
 from torchdata_kit.corpora.corpus import Corpus, read_part
-from torchdata_kit.corpora.fields import OTHER_PATHS, PATHS
+from torchdata_kit.corpora.fields import PATHS
 from torchdata_kit.corpora.item_columns import durations_of
 from torchdata_kit.corpora.listing import in_batches, sample_of
 from torchdata_kit.corpora.manifests import Manifest
@@ -124,7 +124,7 @@ def store_corpus(
         *clip_warnings(rows, clips, job.seconds(), job.warnings),
     )
     for place, name in enumerate(rows.column_names):
-        if name in (*PATHS, *OTHER_PATHS) and rows[name].type in (pa.string(), pa.large_string()):
+        if name in PATHS and rows[name].type in (pa.string(), pa.large_string()):
             rows = rows.set_column(place, name, without_secrets(rows[name].combine_chunks()))
     metadata = {VALIDATION_FROM_TRAIN: True} if manifest.validation_from_train else {}
     return StoredCorpus(rows.drop_columns("name"), clips, metadata, warnings)

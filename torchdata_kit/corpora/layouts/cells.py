@@ -19,7 +19,7 @@ from torchdata_kit.tables.reading import Table
 def cell_columns(schema: pa.Schema) -> list[str]:
     """The columns whose cells are files. Besides the audio, there may be pictures."""
     structs = [column for column in schema if pa.types.is_struct(column.type)]
-    return [column.name for column in structs if {e.name for e in column.type} == {"bytes", "path"}]
+    return [column.name for column in structs if {e.name for e in column.type} >= {"bytes", "path"}]
 
 
 def audio_column(schema: pa.Schema, settings: ReadSettings, where: object) -> str | None:
@@ -29,6 +29,11 @@ def audio_column(schema: pa.Schema, settings: ReadSettings, where: object) -> st
         return next((name for name in names if bare_name(name) == bare_name(chosen)), None)
     if {*fields.PATHS} & {*schema.names} and ("audio" not in names or not settings.reads_audio):
         return None
+    if "audio" in {*schema.names} - {*names} and _holds_data(kind := schema.field("audio").type):
+        raise DataError(
+            f"{where}: the column 'audio' is {kind!s:.100}, but must hold paths, or files as "
+            "struct<bytes, path>. Give samples to the packer as records."
+        )
     if len(names) > 1 and "audio" not in names:
         raise DataError(
             f"{where} has files in the columns {names}. Say which is the audio, as in "
@@ -66,3 +71,7 @@ def cell_rows(
         columns = pa.table([*columns.columns, names], [*columns.column_names, "audio_path"])
     table = fields.with_meanings(fields.typed(Table(columns, where), settings), settings)
     return Rows(table, clips, where, pa.array(map(str, numbers), TEXT), names)
+
+
+def _holds_data(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_nested(kind) or kind in (pa.binary(), pa.large_binary()))

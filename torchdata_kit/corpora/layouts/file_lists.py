@@ -25,8 +25,9 @@ _NUMBER_OR_ID = re.compile(r"\S*[\d_]\S*")
 
 def read_file_list(lines: Lines, folder: Location, settings: ReadSettings) -> Rows:
     """The rows of a list in ``folder``. Quotes are ordinary text."""
-    delimiter = next((each for each in "|\t," if each.encode() in lines.data), "|")
-    table = read_table(lines, headerless=delimiter)
+    first_line = "".join(lines[index] for index in lines.filled()[:1])
+    delimiter = next((each for each in "|\t;," if each in first_line), "|")
+    table = read_table(lines, headerless=delimiter if settings.header else "|")
     header = settings.header or ("audio",)
     if settings.header and len(header) != table.arrow.num_columns:
         raise DataError(

@@ -16,7 +16,7 @@ from torchdata_kit.corpora.layouts.cuts import is_cuts, read_cuts
 from torchdata_kit.corpora.layouts.file_lists import read_file_list
 from torchdata_kit.corpora.listing import sample_of
 from torchdata_kit.corpora.parts import Files, ReadSettings, Rows
-from torchdata_kit.corpora.paths import moved, search_folders, stems
+from torchdata_kit.corpora.paths import moved, search_folders, stems, without_secrets
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.storage.location import Location
 from torchdata_kit.tables.lines import Lines
@@ -36,6 +36,10 @@ class ManifestFile:
             rows = read_cuts(content, folder, settings)
         elif isinstance(content, Lines) and settings.header:
             rows = read_file_list(content, folder, settings)
+        elif isinstance(content, Table) and {"supervisions", "type"} <= {
+            *content.arrow.column_names
+        }:
+            raise DataError(f"{self.file} has Lhotse's cuts, which are read only as JSON Lines.")
         else:
             table = read_columns(content, settings, headerless="|")
             if isinstance(content, Lines) and not table.has_header:
@@ -55,8 +59,12 @@ def read_columns(source: Any, settings: ReadSettings, headerless: str | None = N
     except MissingColumnError as error:
         if not error.first_row:
             raise
-        sounds = (name for name, text in error.first_row.items() if fields.names_sounds([text]))
-        example = fields.advice({"audio": next(sounds, "its column")})
+        row, example = error.first_row, fields.advice({"audio": "its column"})
+        if sounds := [name for name in row if fields.names_sounds([name])]:  # It is no header.
+            others = iter(["text", "speaker", *(f"field_{n}" for n in range(4, len(row) + 1))])
+            example = fields.advice(["audio" if n == sounds[0] else next(others) for n in row])
+        elif sounds := [name for name, text in row.items() if fields.names_sounds([text])]:
+            example = fields.advice({"audio": sounds[0]})
         raise MissingColumnError(f"{error} To say where the audio is, pass {example}.") from None
 
 
@@ -70,6 +78,9 @@ def manifest_rows(table: Table, folder: Location, settings: ReadSettings) -> Row
     paths = moved(written, settings.path_map)
     if is_new := audio != "audio_path":  # SpeechBrain marks where the corpus's folder goes.
         paths = pc.replace_substring_regex(paths, r"^(\{data_\w+\}|\$data_\w+)/", "")
+        place = table.arrow.column_names.index(audio)  # The packer may not know it as a path.
+        shown = without_secrets(table.arrow[audio].combine_chunks())
+        table = replace(table, arrow=table.arrow.set_column(place, audio, shown))
     sounds = np.flatnonzero(is_audio)
     bases = search_folders(paths.take(sounds[sample_of(len(sounds))]), folder, settings.audio_root)
     segments = _segments(table.arrow, is_audio)
