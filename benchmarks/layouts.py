@@ -22,15 +22,21 @@ from tests.support.proxy import Proxy
 from torchdata_kit import pack_mels
 
 RATE = 22_050
-# The packer holds a shard until it is full, so small shards show what the reading itself holds.
+# It stores waves. Making mels adds torch's memory, which creeps up with loose files just the same.
 PEAK_MEMORY = """
 import re, sys
 from concurrent.futures import ThreadPoolExecutor
-from torchdata_kit import pack_mels
-from torchdata_kit.pack import tasks
+from torchdata_kit.corpora.audio_corpus import open_corpus
+from torchdata_kit.corpora.storing import AudioLoader, store_corpus
+from torchdata_kit.pack.job import PackJob
+from torchdata_kit.storage.location import Location
 
-tasks.SHARD_BYTES = 4 << 20
-pack_mels(*sys.argv[1:], recipe="hifigan", executor=ThreadPoolExecutor(1))
+def as_wave(audio):
+    return {"wave": audio.wave}
+
+dest, one = Location.of(sys.argv[2]), ThreadPoolExecutor(1)
+job = PackJob(dest, on_error="raise", overwrite=False, executor=one)
+store_corpus(job, open_corpus([sys.argv[1]]), AudioLoader(None, as_wave, 88_200))
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 

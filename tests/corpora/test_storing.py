@@ -124,3 +124,12 @@ def test_the_login_in_a_url_reaches_no_column_and_no_name(tmp_path, column):
     pack_waves(corpus, tmp_path / "pack")
     item = Pack(tmp_path / "pack")[0]
     assert item["id"] == item[column] == "memory://***@host/u0.wav"
+
+
+@each_container
+def test_every_row_can_be_left_out(tmp_path, layout):
+    put(tmp_path / "corpus", layout(UTTERANCES)[0])
+    job = PackJob(Location.of(tmp_path / "pack"), on_error="raise", overwrite=False, executor=None)
+    corpus, loader = open_corpus([tmp_path / "corpus"]), AudioLoader(None, as_wave, 1)
+    stored = store_corpus(job, corpus, loader, keep=lambda manifest: np.zeros(4, bool))
+    assert (len(stored.rows), len(stored.clips)) == (0, 0)
