@@ -19,7 +19,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 BENCHMARKS = (
-    *("codec", "scale", "patterns", "sampling", "mel", "decoding", "lm"),
+    *("codec", "scale", "patterns", "sampling", "mel", "decoding", "layouts", "lm"),
     *("peers", "remote", "cache", "merge_splits", "image_pairs"),
 )
 # What `lowest` runs: all that needs no extra, and no test tool beyond the group test-core.

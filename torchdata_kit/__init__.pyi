@@ -14,6 +14,7 @@ from .codec.patterns import DelayPattern as DelayPattern
 from .codec.patterns import UnrolledPattern as UnrolledPattern
 from .codec.pretrained import PretrainedCodec as PretrainedCodec
 from .codec.unpacking import unpack_codec as unpack_codec
+from .corpora.audio_corpus import AudioCorpus as AudioCorpus
 from .corpora.text_corpus import TextCorpus as TextCorpus
 from .diagnostics.checking import check as check
 from .diagnostics.plots import show as show

@@ -55,4 +55,4 @@ class StandIns:
 
     def _nearest_first(self, places: Ints, place: int) -> Ints:
         gaps = abs(self._sorted[places] - self._sorted[place])
-        return places[np.lexsort((abs(places - place), gaps))]
+        return places.take(np.lexsort((abs(places - place), gaps)))

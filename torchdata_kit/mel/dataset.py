@@ -134,7 +134,8 @@ class MelSpecDataset(BatchedDataset):
         _check_bands(sources)
         functions = MelFunctions(transform, MelExpectation(self._recipe))
         self._use(sources, None if transform is None else functions, TEXTS, [DROPPED])
-        self._alignment = Alignment.of(aligned, sources, self._recipe and self._recipe.hop_length)
+        hop = self._recipe.hop_length if self._recipe else None
+        self._alignment = Alignment.of(aligned, sources, hop)
         silence = self._recipe.silence if self._recipe else _USUAL_SILENCE
         self._mels: LengthCollate = collate or PadCollate(silence)
         self._mels._check([], torch.float32)
