@@ -104,3 +104,12 @@ def test_an_item_with_a_bad_partner_is_left_out_and_named(tmp_path, caplog):
     batch = batch_of(cloning(tmp_path / "pack", on_error="skip", columns=["id"]))
     assert (batch["id"], batch["input_ids"].tolist()) == (["utt2", "utt3"], [[4, 3], [3, 4]])
     assert "'utt0': its partner is bad" in caplog.text
+
+
+def test_the_table_of_a_selection_loses_the_items_that_lose_their_partner():
+    dataset = cloning(numbered("aabbcc"))
+    dataset.table["mos"] = range(6)
+    with pytest.warns(UserWarning, match="1 of 5 items are removed"):
+        selected = dataset.select(dataset.table["mos"] > 0)
+    assert selected.table["id"].tolist() == list(selected.ids) == ["utt2", "utt3", "utt4", "utt5"]
+    assert selected.table["mos"].tolist() == [2, 3, 4, 5]

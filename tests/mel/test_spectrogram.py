@@ -7,6 +7,7 @@ import soxr
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests import reference
 from torchdata_kit import ConfigError, DataError, MelRecipe, mel_spectrogram
@@ -167,9 +168,10 @@ def test_the_kernels_give_the_values_of_the_path_that_has_gradients(name, sample
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_vmap_still_sees_the_computation():
+def test_vmap_and_graph_capture_still_see_the_computation():
     def mel(wave):
         return mel_spectrogram(wave, 22_050, "hifigan")
 
     waves = torch.randn(2, 3000, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(torch.vmap(mel)(waves), mel(waves), atol=1e-4, rtol=0)
+    torch.testing.assert_close(make_fx(mel)(waves[0])(waves[1]), mel(waves[1]), atol=1e-4, rtol=0)

@@ -34,8 +34,9 @@ def epoch_keys(indices: Sequence[Any], follows_epoch: bool) -> Keys:
 
     If all the indices bring the same, as those from a sampler do, there is just one key.
     """
-    if len(kinds := set(map(type, indices))) == 1 and issubclass(kind := kinds.pop(), EpochIndex):
-        return _one_key(kind.epoch * follows_epoch, kind.repeat)  # The class holds the epoch.
+    kind = type(indices[0])
+    if kind.__base__ is EpochIndex and len(set(map(type, indices))) == 1:  # It holds the epoch.
+        return _one_key(kind.epoch * follows_epoch, kind.repeat)
     if not follows_epoch:
         repeats = [index.repeat if isinstance(index, EpochIndex) else 0 for index in indices]
         return np.array([_hash(0, repeat) for repeat in repeats], np.uint64)

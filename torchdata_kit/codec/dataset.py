@@ -109,7 +109,7 @@ class CodecMaskDataset(BatchedDataset):
         if taken := {*CodecCollate._keys, "x_lens", "y_lens"}.intersection(self._columns):
             raise ConfigError(f"The column {taken.pop()!r} has the name of one of a batch's keys.")
         self._has_own_spans = spans is not None
-        self._text_width = text_width = config.text_max_length if config.pad_x else None
+        text_width = config.text_max_length if config.pad_x else None
         functions = CodecFunctions(transform, limits, text_width, spans, max_spans)
 
         opening = (self._split, config, self._errors, checked_cache(cache), storage_options)
@@ -169,7 +169,9 @@ class CodecMaskDataset(BatchedDataset):
             is_dropped = uniforms(keys, 0, 1)[:, 0] < _TEXT_DROPOUT
             choices = np.where(is_dropped, len(keys), np.arange(len(keys)))
             texts = Ragged.join([texts, self._dropped_text]).take(choices)
-        x, x_lens = pad_integers(texts.table, config.text_pad_token, self._text_width or 0)
+        x, x_lens = pad_integers(
+            texts.table, self.collate.text_pad_token, self.collate.text_width or 0
+        )
 
         def items() -> list[Item]:
             # Each in memory of its own, so that keeping or sending an item does not take its batch.

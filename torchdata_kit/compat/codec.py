@@ -54,6 +54,8 @@ class dataset(CodecMaskDataset):
         has_own_spans = type(self).prepare_mask_intervals is not dataset.prepare_mask_intervals
         spans = self._own_spans if has_own_spans else None
         super().__init__(source, split, CodecConfig.from_args(args), spans=spans, on_error="skip")
+        if has_own_spans:  # They may call ours, whose kernel no worker should have to compile.
+            self._masker.draw(np.zeros(0, np.int64), np.zeros(0, np.uint64))
         self.args, self.split = args, split
         self.lengths_list: list[int] = self.frames.tolist()
         self.phn2num = self.vocab

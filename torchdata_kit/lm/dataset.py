@@ -157,6 +157,8 @@ class CodecLMDataset(BatchedDataset):
                 f"has their {column!r}, and so they have no partner."
             )
         self._selection = before.take(np.flatnonzero(is_kept))
+        if "table" in vars(self):  # ``select`` has carried the user's own columns over.
+            vars(self)["table"] = self.table[is_kept].reset_index(drop=True)
         partners = (is_kept.cumsum() - 1)[partners[is_kept]]
         self._reader = PartnerReader(**(vars(self._reader) | {"partners": partners}))
         return before.take(np.flatnonzero(~is_kept))

@@ -81,13 +81,14 @@ def _reflect(wave: torch.Tensor, padding: int) -> torch.Tensor:
 
 
 def _is_plain_cpu_tensor(wave: torch.Tensor) -> bool:
-    """Whether NumPy may take over: nothing compiles, batches or differentiates this computation."""
+    """Whether NumPy may take over: nothing captures, batches or differentiates this computation."""
     is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
     if is_compiling() or type(wave) is not torch.Tensor:
         return False
     if not wave.is_cpu or wave.requires_grad or unpack_dual(wave).tangent is not None:
         return False
-    return not torch._C._functorch.is_functorch_wrapped_tensor(wave)
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(wave)
+    return not is_wrapped and not torch._C._len_torch_dispatch_stack()
 
 
 def _bands_on_cpu(waves: torch.Tensor, count: int, recipe: MelRecipe) -> torch.Tensor:
