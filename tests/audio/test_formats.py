@@ -254,8 +254,8 @@ def test_the_limit_is_on_decoded_samples(name, monkeypatch):
 def test_pcm_and_flac_are_decoded_without_loading_ffmpeg(tmp_path):
     put(tmp_path, {"a": made("plain.flac"), "b": WAV, "c": WHOLE_WAVS["zero sizes"]})
     code = (
-        "import sys; from torchdata_kit.audio.decoding import Location, read_wave\n"
-        "for path in sys.argv[1:]: read_wave(Location.of(path), None, 8000)\n"
+        "import sys; from torchdata_kit.audio.decoding import Clip, Location, decode\n"
+        "for at in map(Location.of, sys.argv[1:]): decode(Clip((at,), True), at, 8000)\n"
         "sys.exit('av' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, *tmp_path.iterdir()], check=True)

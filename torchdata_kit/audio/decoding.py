@@ -19,7 +19,6 @@ from torchdata_kit.audio.lossless import open_lossless
 from torchdata_kit.audio.waves import (
     Wave,
     channels_cancel,
-    check_size,
     mix,
     resample,
     resampled_length,
@@ -118,18 +117,6 @@ def decode_crop(clip: Clip, place: Location, rate: int, start: int, stop: int) -
             return np.empty(0, np.float32)
     skipped = first * rate // recording.rate
     return resample(mix(channels), recording.rate, rate)[start - skipped : stop - skipped]
-
-
-def read_wave(location: Location, segment: tuple[float, float] | None, rate: int) -> Wave:
-    """The mono samples at ``rate`` of a file, or of a segment of it."""
-    return decode(Clip((location,), True, segment), location, rate).wave
-
-
-def count_samples(location: Location, segment: tuple[float, float] | None, rate: int) -> int:
-    """The most samples that ``read_wave`` gives. A clip that is too long for it is refused."""
-    length = measure(Clip((location,), True, segment), location)
-    check_size(length.samples)
-    return length.at(rate)
 
 
 @contextlib.contextmanager

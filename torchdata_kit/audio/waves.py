@@ -13,7 +13,7 @@ from torchdata_kit.storage.reading import MAX_ITEM_BYTES
 Wave = npt.NDArray[np.float32]
 
 # 60 dB over full scale. A float recording may pass 1, but only unscaled integers get this far.
-_LOUDEST = 1000
+LOUDEST = 1000
 # How far soxr's filter reaches to each side, with room to spare, at the lower of the two rates.
 _FILTER_SAMPLES = 256
 
@@ -57,7 +57,7 @@ def check_samples(wave: Wave) -> None:
         raise DataError("the audio has no samples.")
     if not np.isfinite(peak := max(wave.max(), -wave.min())):
         raise DataError(f"the audio holds {'NaN' if np.isnan(peak) else peak}, which is no sample.")
-    if peak > _LOUDEST:
+    if peak > LOUDEST:
         raise DataError(
             f"the audio reaches {peak:g}, but float samples lie around [-1, 1]. If they were "
             "int16, divide them by 32768."

@@ -182,6 +182,28 @@ def copy_floats(item: Ints, first: int, out: Floats) -> None:
         raise TypeError("An array of floats holds integers.")
 
 
+@inner_kernel
+def _scale_all(values: Any, out: Floats) -> None:
+    for place in range(len(out)):
+        out[place] = np.float32(values[place]) * np.float32(2.0**-15)
+
+
+@inner_kernel
+def copy_samples(item: Ints, first: int, out: Floats) -> None:
+    """Like ``copy_floats``, but integers are 16-bit samples, however narrowly they are stored."""
+    address, kind, start = item[ADDRESS], item[TYPE], _checked_start(item, first, 1, len(out))
+    if kind == INT16:
+        _scale_all(_pointer(address, start, np.int16), out)
+    elif kind == UINT16:
+        _scale_all(_pointer(address, start, np.uint16), out)
+    elif kind == INT8:
+        _scale_all(_pointer(address, start, np.int8), out)
+    elif kind <= UINT8:
+        _scale_all(_pointer(address, start, np.uint8), out)
+    else:
+        copy_floats(item, first, out)
+
+
 @kernel
 def pad_floats(
     items: Ints, starts: Ints, lengths: Ints, mode: int, pad: float, out: Floats

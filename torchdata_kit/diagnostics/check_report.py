@@ -44,7 +44,7 @@ class CheckReport:
     """Items whose clip is in more than one split."""
     stale_frame_counts: int = 0
     assumed: str | None = None
-    """The codec settings that were fitted to the data, for want of a config."""
+    """The settings that were fitted to the data, for want of a config or a recipe."""
     sampler: SamplerSummary | None = None
     over_budget: int = 0
     """Items longer than ``max_tokens``. A sampler would refuse them, and the summary lacks them."""

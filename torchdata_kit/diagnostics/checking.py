@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
-from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.identify import as_manifest, identify
 from torchdata_kit.corpora.item_columns import durations_of
 from torchdata_kit.corpora.paths import PathMap
@@ -24,6 +23,7 @@ from torchdata_kit.diagnostics.fitted_config import (
     config_for_pack,
     contents_of,
     describe,
+    open_to_look_at,
 )
 from torchdata_kit.diagnostics.inspection import Findings
 from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
@@ -57,7 +57,7 @@ def check(
 
     Args:
         config: what codec items are judged by. By default, one is fitted to the usual item.
-        recipe, path_map: as for ``MelSpecDataset``.
+        recipe, path_map: as for ``MelSpecDataset``. Audio without a recipe counts in samples.
         max_tokens, num_replicas: add a sampler's summary, for the training split if there is one.
         executor: where the work runs. By default, on this machine's cores.
     """
@@ -76,12 +76,15 @@ def check(
         config = given or config_for_corpus(source)
         findings = inspection.inspect_corpus(source, config, executor)
     elif form != "pack":
-        manifests = [as_manifest(form, source)]
-        corpus = open_corpus(manifests, path_map, storage_options, reads_audio=recipe is not None)
+        corpus, rate = open_to_look_at(as_manifest(form, source), recipe, path_map, storage_options)
         manifest = corpus.manifest
         warnings = (*manifest.warnings, *corpus.unused_file_warnings(manifest))
         report = CheckReport(manifest.where, "mel manifest", warnings=warnings)
-        config, findings = None, inspection.inspect_manifest(manifest, recipe, executor)
+        if rate:
+            report = replace(report, kind="audio corpus", assumed=f"sample_rate={rate}")
+            config, findings = None, inspection.inspect_audio(manifest, rate, executor)
+        else:
+            config, findings = None, inspection.inspect_manifest(manifest, recipe, executor)
     else:
         header = read_header(source)
         contents = contents_of(header)
@@ -94,6 +97,8 @@ def check(
             findings = inspection.inspect_codec_pack(source, index, config)
         elif contents == "mel":
             config, findings = None, inspection.inspect_mel_pack(source, index, recipe)
+        elif contents == "wave":
+            config, findings = None, inspection.inspect_wave_pack(source, index, recipe)
         else:
             config, findings = None, inspection.inspect_other_pack(index)
 

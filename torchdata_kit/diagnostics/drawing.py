@@ -1,4 +1,4 @@
-"""The pictures: codec sequences, a language model's rows, a mel batch, and an epoch's batches."""
+"""The pictures: codec sequences, a language model's rows, mels, waves, and an epoch's batches."""
 
 import io
 import textwrap
@@ -32,6 +32,7 @@ ROLES = {
 _ROW_ROLES = {"no loss": ROLES["kept"], "loss": ROLES["masked"], "padding": ROLES["padding"]}
 _INCHES_WIDE = 10
 _MOST_LABELLED_COLUMNS = 40
+_WAVE_COLUMNS = 2000
 
 
 class _Figure(Figure):
@@ -94,6 +95,23 @@ def draw_mels(mels: NDArray[Any], lengths: Sequence[int], captions: Sequence[str
         _title(panel, f"{length} frames: {caption}" if caption else f"{length} frames")
         panel.set_ylabel("band")
     panels[-1].set_xlabel("frame (hatched: added by the collate)")
+    return figure
+
+
+def draw_waves(waves: NDArray[Any], lengths: Sequence[int], captions: Sequence[str]) -> Figure:
+    """``[B, N]``: each wave's outline under its caption, with its padding hatched."""
+    figure, panels = _stacked(len(waves), 1.3)
+    width = waves.shape[1]
+    starts = np.arange(0, width, width // _WAVE_COLUMNS + 1)
+    for panel, wave, length, caption in zip(panels, waves, lengths, captions, strict=True):
+        # A line through each stretch's extremes looks like the wave, however long that is.
+        extremes = np.stack([np.minimum.reduceat(wave, starts), np.maximum.reduceat(wave, starts)])
+        panel.plot(starts.repeat(2), extremes.T.ravel(), color=ROLES["kept"], linewidth=0.6)
+        if length < width:
+            panel.axvspan(length - 0.5, width - 0.5, fill=False, hatch="//", color="grey")
+        _title(panel, f"{length:,} samples: {caption}" if caption else f"{length:,} samples")
+        panel.set(xlim=(-0.5, width - 0.5), ylabel="amplitude")
+    panels[-1].set_xlabel("sample (hatched: padding)")
     return figure
 
 

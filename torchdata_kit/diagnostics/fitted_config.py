@@ -1,4 +1,4 @@
-"""What kind of data a pack holds, and which codec settings fit a pack or a corpus."""
+"""What kind of data a pack holds, and which settings fit a pack or a corpus."""
 
 import contextlib
 from collections.abc import Mapping
@@ -7,24 +7,53 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from torchdata_kit.audio.decoding import measure
 from torchdata_kit.codec.config import CodecConfig
 from torchdata_kit.codec.stored import check_is_codec
+from torchdata_kit.corpora.audio_corpus import open_corpus
+from torchdata_kit.corpora.corpus import Corpus
+from torchdata_kit.corpora.listing import sample_of
+from torchdata_kit.corpora.paths import PathMap
+from torchdata_kit.corpora.places import read_places
 from torchdata_kit.corpora.text_corpus import TextCorpus, clip_files, read_manifest
-from torchdata_kit.errors import DataError
+from torchdata_kit.errors import ConfigError, DataError
+from torchdata_kit.mel.recipes import MelRecipe
 from torchdata_kit.pack.format import Header
 from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.storage.location import StorageOptions
+from torchdata_kit.wave.stored import has_waves
 
 _SAMPLE_CLIPS = 64
 _MOST_CODEBOOKS = 64
+_USUAL_RATE = 16_000
 _UNFILTERED = {"audio_min_length": 0, "text_min_length": 0, "drop_long": False}
 
 
 def contents_of(header: Header) -> str:
-    """``"codec"``, ``"mel"`` or ``"arrays"``. ``PackWriter`` can write any, so arrays decide."""
+    """``"codec"``, ``"mel"``, ``"wave"`` or ``"arrays"``, also for a pack from ``PackWriter``."""
     with contextlib.suppress(DataError):
         check_is_codec(header, "")
         return "codec"
-    return "mel" if "mel" in header.fields else "arrays"
+    if "mel" in header.fields and header.kind != "wave":
+        return "mel"
+    return "wave" if has_waves(header) and "sample_rate" in header.metadata else "arrays"
+
+
+def open_to_look_at(
+    source: Any, recipe: MelRecipe | None, path_map: PathMap, options: StorageOptions
+) -> tuple[Corpus, int | None]:
+    """A corpus, and its usual sample rate if it is audio of which no recipe makes mels."""
+    if recipe:
+        return open_corpus([source], path_map, options), None
+    with contextlib.suppress(ConfigError):  # It asks for a recipe, or else is raised again below.
+        corpus = open_corpus([source], path_map, options, reads_audio=False)
+        _ = corpus.manifest  # Some layouts show only in their rows that they name audio.
+        return corpus, None
+    corpus = open_corpus([source], path_map, options)
+    clips = corpus.manifest.clips
+    lengths = read_places(clips.at(sample_of(len(clips))), measure)
+    rates = [length.rate for length in lengths if not isinstance(length, DataError)]
+    return corpus, _median(rates) or _USUAL_RATE
 
 
 def config_for_pack(index: PackIndex) -> CodecConfig:

@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from torchdata_kit.audio.decoding import Decoded
+from torchdata_kit.batching.clip_sources import OpenSettings
+from torchdata_kit.batching.source import PackSource, Source
 from torchdata_kit.codec.config import CodecConfig, limits_of
 from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.sources import PackedCodes, broken_promise
 from torchdata_kit.corpora.listing import Converted, Listing, in_batches
 from torchdata_kit.corpora.manifests import Manifest
+from torchdata_kit.corpora.storing import AudioLoader
 from torchdata_kit.corpora.suspicions import clip_warnings
 from torchdata_kit.corpora.text_corpus import TextCorpus, clip_files, list_corpus
 from torchdata_kit.errors import DataError
 from torchdata_kit.jobs import progress_bar, run_tasks
 from torchdata_kit.mel.files import MelFiles
 from torchdata_kit.mel.recipes import MelRecipe
-from torchdata_kit.mel.sources import Opener
+from torchdata_kit.mel.sources import MelOpener
 from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.store import ShardStore
@@ -28,6 +32,7 @@ from torchdata_kit.pack.tasks import AudioArrays, Loader
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location
 from torchdata_kit.tensors import Ints
+from torchdata_kit.wave.sources import WaveOpener
 
 _CLIPS_IN_A_TASK = 64
 
@@ -74,6 +79,12 @@ def inspect_manifest(
     return replace(found, frame_rate=recipe.frame_rate if recipe else None)
 
 
+def inspect_audio(manifest: Manifest, rate: int, executor: Executor | None) -> Findings:
+    """Like ``inspect_manifest``, with samples at this rate as the frames."""
+    loader = AudioLoader(rate, _as_arrays, 4 * rate)
+    return replace(_inspect(manifest, loader, None, executor), frame_rate=rate)
+
+
 def inspect_codec_pack(folder: Location, index: PackIndex, config: CodecConfig) -> Findings:
     """The index says which items can be bad, so only those are read."""
     store = ShardStore(folder, index.header, Cache(limit=0))
@@ -84,14 +95,26 @@ def inspect_codec_pack(folder: Location, index: PackIndex, config: CodecConfig) 
 
 def inspect_mel_pack(folder: Location, index: PackIndex, recipe: MelRecipe | None) -> Findings:
     """The index says which items can be bad, so only those are read."""
-    source = Opener(None, 0, recipe, None, "raise", Cache(limit=0), None).open_pack(folder, index)
-    rate, clips = source.recipe.frame_rate if source.recipe else None, index.clip_numbers("mel")
-    return Findings(index.table, index.lengths("mel"), source.faults(), rate, clips)
+    source = MelOpener(OpenSettings(cache=Cache(limit=0)), recipe).open_pack(folder, index)
+    return _inspect_pack(source, index, "mel", source.recipe.frame_rate if source.recipe else None)
+
+
+def inspect_wave_pack(folder: Location, index: PackIndex, recipe: MelRecipe | None) -> Findings:
+    """Its frames are samples. It must have the recipe's rate, if one is given."""
+    rate = recipe.sample_rate if recipe else None
+    source = WaveOpener(OpenSettings(cache=Cache(limit=0)), rate).open_pack(folder, index)
+    return _inspect_pack(source, index, "wave", source.sample_rate)
 
 
 def inspect_other_pack(index: PackIndex) -> Findings:
     """Nothing is known of what its arrays should hold. The first one counts the frames."""
     return Findings(index.table, index.lengths(next(iter(index.header.fields))), {})
+
+
+def _inspect_pack(source: Source, index: PackIndex, array: str, rate: float | None) -> Findings:
+    assert isinstance(source, PackSource)
+    clips = index.clip_numbers(array)
+    return Findings(index.table, index.lengths(array), source.faults(), rate, clips)
 
 
 def _inspect(
@@ -132,13 +155,19 @@ def _measure(
 
     def measured(arrays: Arrays) -> _Measured:
         length = next(iter(arrays.values())).shape[-1]
-        if recipe and isinstance(arrays, AudioArrays):
-            return _Measured(recipe.frames(length), arrays.seconds, arrays.warnings)
+        if isinstance(arrays, AudioArrays):
+            return _Measured(
+                recipe.frames(length) if recipe else length, arrays.seconds, arrays.warnings
+            )
         return _Measured(int(length))
 
     return [
         str(each) if isinstance(each, DataError) else measured(each) for each in loader.load(clips)
     ]
+
+
+def _as_arrays(audio: Decoded) -> Arrays:
+    return {"wave": audio.wave}
 
 
 def _checked_codes(limits: Limits, arrays: Arrays, name: str) -> Arrays:

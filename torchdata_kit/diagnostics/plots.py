@@ -9,12 +9,13 @@ from torchdata_kit.batching.dataset import BatchedDataset
 from torchdata_kit.batching.indices import epoch_indices
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
-from torchdata_kit.corpora.identify import identify
+from torchdata_kit.corpora.identify import as_manifest, identify
 from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.diagnostics.fitted_config import (
     config_for_corpus,
     config_for_pack,
     contents_of,
+    open_to_look_at,
 )
 from torchdata_kit.errors import ConfigError, DataError, require_extra
 from torchdata_kit.lm.dataset import CodecLMDataset
@@ -25,6 +26,7 @@ from torchdata_kit.pack.opening import open_pack, read_header
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler, measured_plan
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.tensors import to_numpy
+from torchdata_kit.wave.dataset import WaveDataset
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,16 +77,20 @@ def show(
     if "y" in batch:
         config = CodecConfig() if config is None else checked_config(config)
         return drawing.draw_sequences(_first(batch["y"], 2), config)
-    if (key := next((key for key in ("mel", "image") if key in batch), None)) is None:
+    if (key := next((key for key in ("mel", "image", "wave") if key in batch), None)) is None:
         raise ConfigError(
-            f'A batch to draw needs "y", "input_ids" or "mel", but has the keys {list(batch)}.'
+            'A batch to draw needs "y", "input_ids", "mel" or "wave", but has the keys '
+            f"{list(batch)}."
         )
-    mels = _first(batch[key], 2)
-    lengths = _first(batch.get("mel_lens", [mels.shape[2]] * len(mels)), 0).tolist()
+    is_wave = key == "wave"
+    clips = _first(batch[key], 1 if is_wave else 2)
+    given = batch.get("wave_lens", batch.get("wave_len")) if is_wave else batch.get("mel_lens")
+    lengths = _first([clips.shape[-1]] * len(clips) if given is None else given, 0).tolist()
     captions = batch.get("caption")
     if not isinstance(captions, (list, tuple)):
-        captions = [captions if isinstance(captions, str) else ""] * len(mels)
-    return drawing.draw_mels(mels, lengths, list(map(str, captions[:_MOST_ITEMS])))
+        captions = [captions if isinstance(captions, str) else ""] * len(clips)
+    draw = drawing.draw_waves if is_wave else drawing.draw_mels
+    return draw(clips, lengths, list(map(str, captions[:_MOST_ITEMS])))
 
 
 def _dataset(
@@ -94,7 +100,7 @@ def _dataset(
     recipe: MelRecipe | str | None,
     path_map: PathMap,
     options: StorageOptions,
-) -> CodecMaskDataset | MelSpecDataset:
+) -> BatchedDataset:
     form, source = identify(source, options)
     contents = contents_of(read_header(source)) if form == "pack" else form
     if contents in ("codec", "text corpus"):
@@ -103,8 +109,14 @@ def _dataset(
             config = config_for_pack(open_pack(source)) if is_pack else config_for_corpus(source)
         return CodecMaskDataset(source, split or "train", config)
     if contents == "arrays":
-        raise DataError(f"{source} holds neither codes nor mels, so there is nothing to draw.")
-    return MelSpecDataset(source, split, recipe=recipe, path_map=path_map, storage_options=options)
+        raise DataError(f"{source} holds neither codes nor mels nor waves, so nothing is drawn.")
+    settings: dict[str, Any] = {"recipe": recipe, "path_map": path_map, "storage_options": options}
+    rate = None
+    if form != "pack" and recipe is None:
+        _, rate = open_to_look_at(as_manifest(form, source), None, path_map, options)
+    if contents == "wave" or rate:
+        return WaveDataset(source, split, sample_rate=rate, **settings)
+    return MelSpecDataset(source, split, **settings)
 
 
 def _some_items(dataset: BatchedDataset) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class MelFiles:
         return MelFiles(MelExpectation.of(recipe, shapes))
 
     def load(self, clips: Sequence[Place]) -> list[Arrays | DataError]:
-        return read_places(clips, self._load)
+        return read_places(clips, self.whole)
 
     def files(self, clip: Place) -> Iterable[Location]:
         return files_of(clip)
@@ -45,20 +45,41 @@ class MelFiles:
     def name(self, clip: Place) -> str:
         return str(clip)
 
-    def shapes(self, clips: Sequence[Place]) -> list[tuple[int, int] | DataError]:
-        """Each clip's ``(n_mels, T)``, going by its header."""
-        return read_places(clips, self._shape)
-
     def readable_shapes(self, clips: Sequence[Place]) -> list[tuple[int, ...]]:
         """The shapes of those clips whose header can be read."""
-        return [shape for shape in self.shapes(clips) if not isinstance(shape, DataError)]
+        return [
+            shape for shape in read_places(clips, self._shape) if not isinstance(shape, DataError)
+        ]
 
-    def _load(self, clip: Clip, place: Location) -> Arrays:
+    def steps(self, clip: Clip, place: Location) -> int:
+        """A clip's frames, going by its header."""
+        return self._shape(clip, place)[1]
+
+    def whole(self, clip: Clip, place: Location) -> Arrays:
+        """A clip's ``mel`` or ``audio``."""
         if clip.is_audio:
             rate = self.expectation.required_recipe().sample_rate
             audio = decoding.decode(clip, place, rate)
             return AudioArrays({"audio": audio.wave}, audio.seconds, audio.warnings)
         return {"mel": self.expectation.checked(npy.parse_mel(read(place)))}
+
+    def crop(self, clip: Clip, place: Location, start: int, length: int) -> Arrays | None:
+        """These frames of a sound file's mel, from little more than the samples under them.
+
+        A piece of the wave is reflected at its ends as the whole is. So it gets a margin, whose
+        frames are thrown away. Where the file itself ends, the two reflections are the same.
+        """
+        if not clip.is_audio:
+            return None
+        recipe = self.expectation.required_recipe()
+        hop, padding = recipe.hop_length, recipe._explicit("padding")
+        margin = (recipe.n_fft + 2 * padding) // hop + 1
+        first, last = max(start - margin, 0), start + length + margin
+        audio = decoding.decode_crop(clip, place, recipe.sample_rate, first * hop, last * hop)
+        if not len(audio) or first + recipe.frames(len(audio)) < start + length:
+            return None  # The file is damaged, and shorter than its header says.
+        mel = self.expectation.with_mel({"audio": audio})["mel"]
+        return {"mel": mel[:, start - first : start - first + length]}
 
     def _shape(self, clip: Clip, place: Location) -> tuple[int, int]:
         if clip.is_audio:

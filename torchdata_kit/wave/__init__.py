@@ -1,0 +1,1 @@
+"""Waveforms, for vocoders, codecs and autoencoders."""
