@@ -31,7 +31,7 @@ def stored_rate(header: Header, given: int | None, where: object) -> int:
     """The rate of a pack's waves, which must be the given one if both are known."""
     stored = header.metadata.get("sample_rate", given)
     if stored is None:
-        raise ConfigError(f"{where} has no sample_rate in its metadata, so its rate is unknown.")
+        raise ConfigError(f"{where} was not made by pack_audio, so its sample_rate is unknown.")
     if type(stored) is not int or stored < 1:
         raise DataError(f"{where} has the sample_rate {stored!r:.50}, which is no rate in Hz.")
     if given not in (None, stored):
