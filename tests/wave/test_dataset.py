@@ -245,3 +245,11 @@ def test_rates_and_kinds_that_do_not_fit_are_refused_with_advice(corpus, tmp_pat
         MelSpecDataset(fast, recipe=RECIPE)
     with pytest.raises(DataError, match="not a wave pack"):
         WaveDataset(pack_mels(corpus, tmp_path / "mels", recipe=RECIPE).dest)
+
+
+@pytest.mark.parametrize("format", ["FLAC", "MP3"])
+def test_a_segment_beyond_a_files_cut_is_refused_and_never_padded(format, tmp_path):
+    data = sound(make_wave(0, 100_000), format=format)
+    put(tmp_path, {f"a.{format}": data[: len(data) // 10]})
+    with pytest.raises(DataError, match="item 'a'"):
+        WaveDataset(tmp_path, segment=50_000, **AT_16K).for_evaluation()[0]
