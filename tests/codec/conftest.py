@@ -18,3 +18,9 @@ def corpus(tmp_path, records):
 def pack(tmp_path, corpus):
     pack_codec(corpus, tmp_path / "pack")
     return tmp_path / "pack"
+
+
+@pytest.fixture
+def short_tasks(monkeypatch):
+    """Each clip is a task of its own."""
+    monkeypatch.setattr("torchdata_kit.codec.audio_packing._TASK_SECONDS", 0.01)

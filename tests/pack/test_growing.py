@@ -142,8 +142,8 @@ def test_a_clip_with_a_key_is_known_without_being_loaded(tmp_path):
     assert known.has("utt1_0", content_key([b"RIFF"]), pytest.fail)
     assert known.has("utt1_2", segment_key(file, 1.0, 1.0), pytest.fail)
     assert not known.has("utt1", file, pytest.fail)
-    assert (known.has_id("utt1_1"), known.has_id("utt2")) == (True, False)
-    for other in (file, keys[2], segment_key(file, 0, 2), segment_key(file, 0, 1, channel=1)):
+    assert known.has_ids(pa.chunked_array([["utt1_1", "utt2"]])).tolist() == [True, False]
+    for other in (file, keys[2], segment_key(file, 0, 2), segment_key(file, 0, 1, channels=(1,))):
         with pytest.raises(DataError, match="another file, segment or content"):
             known.has("utt1_1", other, pytest.fail)
     assert known.has("utt0_3", file, lambda: OLD["utt0_3"]["codes"])  # This row has no key.

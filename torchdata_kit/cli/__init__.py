@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings_on_stderr():
             report = _call(options.pop("function"), options)
-    except (ConfigError, DataError, OSError, ImportError, BrokenExecutor) as error:
+    except (ConfigError, DataError, OSError, ImportError, MemoryError, BrokenExecutor) as error:
         emit(f"torchdata-kit: error: {parser.with_flags(str(error))}", sys.stderr)
         return _BAD_USAGE if isinstance(error, ConfigError) else _FAILURE
     except KeyboardInterrupt:

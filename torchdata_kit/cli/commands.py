@@ -18,9 +18,9 @@ def build_parser() -> Parser:
     _command(
         commands, "demo", "torchdata_kit.diagnostics.demo:demo", "pack generated data, and load it"
     )
-    packers = _group(commands, "pack", "pack codec tokens, mels or image pairs")
+    packers = _group(commands, "pack", "pack codec tokens, mels, audio or image pairs")
     mergers = _group(commands, "merge", "merge split manifests, Hub revisions or packs")
-    for add in (_pack_codec, _pack_mels, _pack_image_pairs):
+    for add in (_pack_codec, _pack_mels, _pack_audio, _pack_image_pairs):
         add(packers)
     for add in (_merge_splits, _merge_revisions, _merge_packs):
         add(mergers)
@@ -30,12 +30,20 @@ def build_parser() -> Parser:
 
 
 def _pack_codec(commands: Any) -> None:
-    parser = _command(commands, "codec", "torchdata_kit:pack_codec", "pack a text corpus of tokens")
-    parser.add_argument("source", help="the corpus's folder")
+    summary = "pack a text corpus of tokens, or encode a corpus of audio"
+    parser = _command(commands, "codec", "torchdata_kit.cli.encoding:pack_codec_by_name", summary)
+    parser.add_argument("source", help="a text corpus's folder, or with --encoder any audio corpus")
     parser.add_argument("dest", help="the pack to write")
+    parser.flag("--encoder", "a codec's Hub name or folder, such as kyutai/mimi", "MODEL")
+    parser.number("--n-codebooks", "how many of its codebooks to use (default: all)")
+    parser.flag("--device", "where it runs (default: CUDA if there is any)")
+    parser.number("--batch-size", "clips in one pass; above 1, codes change a little (default: 1)")
+    parser.flag("--tokenizer", "a tokenizer's Hub name or folder (default: characters)", "MODEL")
     parser.flag("--vocab", "a vocab.txt that fixes the symbols' ids", "FILE")
     parser.number("--audio-vocab-size", "the size of a codebook, to store in the pack")
     parser.flag("--encodec-sr", "frames a second, to store in the pack", "RATE", type=number)
+    _path_map(parser)
+    _append(parser)
     _packing(parser)
 
 
@@ -46,6 +54,17 @@ def _pack_mels(commands: Any) -> None:
     _recipe(parser)
     parser.add_argument("--dtype", choices=("float32", "float16"), help="default: float32")
     _path_map(parser)
+    _append(parser)
+    _packing(parser)
+
+
+def _pack_audio(commands: Any) -> None:
+    parser = _command(commands, "audio", "torchdata_kit:pack_audio", "pack waveforms")
+    parser.add_argument("source", help="a manifest, a folder, a tar or any other corpus")
+    parser.add_argument("dest", help="the pack to write")
+    parser.flag("--sample-rate", "the rate to store, in Hz", "N", type=int, required=True)
+    _path_map(parser)
+    _append(parser)
     _packing(parser)
 
 
@@ -144,6 +163,10 @@ def _packing(parser: Parser) -> None:
     parser.switch("--overwrite", "replace a finished result")
     _scheduler(parser)
     _storage(parser)
+
+
+def _append(parser: Parser) -> None:
+    parser.switch("--append", "add the items that the pack lacks")
 
 
 def _config(parser: Parser) -> None:

@@ -1,4 +1,4 @@
-"""Pack a text corpus, or records, of codec tokens."""
+"""Pack codec tokens from a text corpus, from records, or from audio."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from torchdata_kit.codec.audio_packing import pack_encoded
+from torchdata_kit.codec.encoders import Encoder, checked_encoder
 from torchdata_kit.codec.limits import check_range
-from torchdata_kit.codec.records import CodecRecords
-from torchdata_kit.codec.stored import BLANK_TEXT
-from torchdata_kit.corpora.identify import identify
-from torchdata_kit.corpora.listing import Converted, in_batches
-from torchdata_kit.corpora.records import RecordClip, RecordLoader
+from torchdata_kit.codec.records import CodecRecords, as_codes, extended_vocab
+from torchdata_kit.codec.stored import BLANK_TEXT, check_is_codec
+from torchdata_kit.corpora.audio_corpus import open_corpus
+from torchdata_kit.corpora.identify import as_sources, identify
+from torchdata_kit.corpora.listing import Converted, Listing, in_batches
+from torchdata_kit.corpora.paths import PathMap
+from torchdata_kit.corpora.records import RecordClip, RecordLoader, carried_over
 from torchdata_kit.corpora.text_corpus import (
+    ClipIds,
     TextCorpus,
     as_corpus,
     clip_files,
@@ -24,33 +29,46 @@ from torchdata_kit.corpora.text_corpus import (
     list_corpus,
 )
 from torchdata_kit.corpora.token_files import given_vocab
-from torchdata_kit.errors import ConfigError, require_int, require_number
+from torchdata_kit.errors import ConfigError, DataError, require_int, require_number
+from torchdata_kit.jobs import local_threads
 from torchdata_kit.pack.job import PackJob, check_apart
+from torchdata_kit.pack.reader import Pack, index_of
 from torchdata_kit.pack.report import PackReport
 from torchdata_kit.pack.shards import Arrays
+from torchdata_kit.pack.tasks import Loader
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
 
 
 def pack_codec(
-    source: PathLike | TextCorpus | Iterable[Mapping[str, Any]],
+    source: Any,
     dest: PathLike,
     *,
+    encoder: Encoder | None = None,
+    tokenizer: Any = None,
     vocab: Mapping[str, int] | PathLike | None = None,
     audio_vocab_size: int | None = None,
     encodec_sr: float | None = None,
+    path_map: PathMap = None,
     on_error: str = "raise",
     overwrite: bool = False,
+    append: bool = False,
     executor: Executor | None = None,
     storage_options: StorageOptions = None,
 ) -> PackReport:
     """Write every item and every codebook of ``source`` into a pack at ``dest``.
 
     Args:
-        source: a corpus, or records ``{"id", "codes", "text", "split"}``. A record's other arrays
-            and tensors are stored as arrays, and its other values as columns.
+        source: a text corpus, an open ``Pack``, or records ``{"id", "codes", "text", "split"}``. A
+            record's other arrays and tensors are stored as arrays, and its other values as columns.
+            With an ``encoder``, any corpus of audio.
+        encoder: turns audio into codes, such as a ``PretrainedCodec``.
+        tokenizer: turns the audio's texts into ids: a Hub name, a folder, or a function from a text
+            to ids or symbols. By default the symbols are its characters.
         vocab: a mapping or a ``vocab.txt`` that fixes the symbols' ids.
         audio_vocab_size, encodec_sr: stored, so that a config that disagrees is refused.
+        path_map: moves prefixes of the audio's paths: ``{"/old": "/new"}``.
         on_error: ``"skip"`` leaves bad items out, and lists them in the report.
+        append: adds the items that the pack at ``dest`` lacks.
         executor: where the work runs. By default, on this machine's cores.
     """
     facts: dict[str, Any] = {}
@@ -60,29 +78,72 @@ def pack_codec(
         facts["encodec_sr"] = require_number("encodec_sr", encodec_sr, 1e-3, 1e6)
     symbols = given_vocab(vocab, storage_options)
     folder = Location.of(dest, storage_options)
+    new_job = partial(PackJob, folder, on_error=on_error, overwrite=overwrite, append=append)
+
+    if encoder is not None:
+        encoder, sources = checked_encoder(encoder), _audio_sources(source, storage_options)
+        # Threads share one model, and unlike forked processes they can use CUDA.
+        with local_threads() as threads:
+            job = new_job(executor=executor or threads)
+            audio = open_corpus(sources, path_map, storage_options, skips=on_error == "skip")
+            return pack_encoded(job, audio, encoder, tokenizer, symbols, facts)
+    if tokenizer is not None or path_map:
+        raise ConfigError("tokenizer= and path_map= are for a corpus of audio. Pass encoder= too.")
 
     form, found = identify(source, storage_options)
-    if form == "pack":
+    if form == "pack" and not isinstance(source, Pack):
         raise ConfigError("The source is already a pack. To copy or join packs, use merge_packs.")
-    if form != "records":
-        corpus = as_corpus(found, storage_options)
+    if form in ("text corpus", "manifest"):
+        corpus = _text_corpus(found, form == "manifest", storage_options)
         check_apart(corpus_root(corpus), folder)
-        job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
-        return _pack_corpus(job, corpus, symbols, facts)
+        return _pack_corpus(new_job(executor=executor), corpus, symbols, facts)
     # Records are already here, and sending them to another process costs more than writing them.
     with ThreadPoolExecutor(1) as writer:
-        job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor or writer)
-        return _pack_records(job, found, symbols, facts)
+        return _pack_records(new_job(executor=executor or writer), source, symbols, facts)
+
+
+def _audio_sources(source: Any, options: StorageOptions) -> list[Any]:
+    identified = [identify(each, options) for each in as_sources(source)]
+    if others := [form for form, _ in identified if form != "manifest"]:
+        what = "records" if others[0] == "records" else f"a {others[0]}"
+        raise ConfigError(
+            f"An encoder needs a corpus of audio, such as a folder, a manifest or a DataFrame, but "
+            f"the source is {what}. If it has codes already, leave encoder= out."
+        )
+    return [found for _, found in identified]
+
+
+def _text_corpus(source: Any, may_be_audio: bool, options: StorageOptions) -> TextCorpus:
+    advice = "If it is a corpus of audio, pass encoder= to turn it into codes."
+    if not isinstance(source, (Location, TextCorpus)):
+        raise ConfigError(f"A {type(source).__name__} is no corpus of tokens. {advice}")
+    corpus = as_corpus(source, options)
+    if may_be_audio:
+        try:
+            corpus.splits  # noqa: B018
+        except (DataError, FileNotFoundError) as error:
+            raise type(error)(f"{error} {advice}") from None
+    return corpus
+
+
+def _n_codes(job: PackJob, facts: Mapping[str, Any]) -> int | None:
+    """The size of a codebook, if it was given or the pack that is appended to has it."""
+    return {**job.metadata, **facts}.get("audio_vocab_size")
 
 
 def _pack_corpus(
     job: PackJob, corpus: TextCorpus, vocab: dict[str, int] | None, facts: dict[str, Any]
 ) -> PackReport:
+    if vocab is None and job.metadata.get("vocab"):
+        own = sorted(corpus.vocab, key=corpus.vocab.__getitem__)
+        vocab = extended_vocab(job.metadata["vocab"], own)
     listing, files = list_corpus(corpus, corpus.splits), clip_files(corpus, vocab)
+    job.check("codec", metadata := {"vocab": files.vocab, **facts})
+    loader = Converted(files, partial(_in_range, _n_codes(job, facts)))
+    listing = _without_packed_rows(job, listing, loader) if job.fields else listing
     firsts, clips = listing.distinct()  # An id that the manifests list twice is stored once.
     promised = listing.rows["frames"].to_numpy()
 
-    loader = Converted(files, partial(_in_range, facts.get("audio_vocab_size")))
     sample = [clip for clip in loader.load(listing.clips.at(firsts[:8])) if isinstance(clip, dict)]
     frame_bytes = 2 * max((len(clip["codes"]) for clip in sample), default=4)
     ids = chain.from_iterable(in_batches(listing.clips, firsts))
@@ -92,18 +153,47 @@ def _pack_corpus(
     frames, rows = job.shapes("codes", 2)[clips, 1], listing.rows.drop_columns("frames")
     if files.phonemes_folder and (is_blank := job.shapes("text", 1)[clips, 0] == 0).any():
         rows = rows.append_column(BLANK_TEXT, pa.array(is_blank))
-    report = job.finish("codec", {"vocab": files.vocab, **facts}, rows, clips)
+    report = job.finish("codec", metadata, rows, clips)
     return replace(report, stale_frame_counts=int(((frames >= 0) & (frames != promised)).sum()))
+
+
+def _without_packed_rows(
+    job: PackJob, listing: Listing[ClipIds], loader: Loader[str]
+) -> Listing[ClipIds]:
+    ids, every_row = listing.rows["id"], np.arange(len(listing.rows))
+    known = job.rows_with_known_ids(ids, every_row)
+    is_packed = job.has_each(
+        ids.take(known),
+        [None] * len(known),
+        lambda some: loader.load(listing.clips.at(known[some])),
+    )
+    rows = listing.rows.take(np.delete(every_row, known[is_packed])).combine_chunks()
+    return Listing(listing.where, rows, ClipIds(rows["id"]))
 
 
 def _pack_records(
     job: PackJob, records: Iterable[Any], vocab: dict[str, int] | None, facts: dict[str, Any]
 ) -> PackReport:
-    reader = CodecRecords(vocab, facts.get("audio_vocab_size"))
+    if isinstance(records, Pack):
+        check_is_codec(index_of(records).header, records)
+        facts = records.metadata | facts
+        own = facts.pop("vocab", {})
+        if own and vocab is not None and not own.items() <= vocab.items():
+            raise ConfigError(f"The texts of {records} are ids already, so vocab must keep theirs.")
+        vocab = own or None if vocab is None else vocab
+    job.check("codec", {"vocab": vocab or {}, **facts})
+    reader = CodecRecords(vocab, _n_codes(job, facts), job.metadata.get("vocab"))
+
+    def is_packed(id: str, record: Mapping[str, Any]) -> bool:
+        return job.has(id, None, lambda: {"codes": as_codes(record.get("codes"))})
+
     total = len(records) if isinstance(records, Sized) else None
-    clips = _narrowed(reader.clips(records, job.report))
+    clips = _narrowed(reader.clips(records, job.report, is_packed if job.fields else None))
     job.store(Converted(RecordLoader(), _widened), clips, total=total)
-    return job.finish("codec", {"vocab": reader.vocab, **facts}, reader.rows())
+    rows, positions = reader.rows(), None
+    if isinstance(records, Pack):
+        rows, positions = carried_over(job, index_of(records), reader, rows)
+    return job.finish("codec", {"vocab": reader.vocab, **facts}, rows, positions=positions)
 
 
 def _in_range(n_codes: int | None, arrays: Arrays, name: str) -> Arrays:

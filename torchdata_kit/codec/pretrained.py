@@ -1,5 +1,6 @@
 """transformers' Mimi, EnCodec and DAC as encoders. torch is imported only when one is made."""
 
+import contextlib
 import json
 import os
 import threading
@@ -24,6 +25,8 @@ from torchdata_kit.tensors import Ints, like, to_numpy
 
 _CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 _loading = threading.Lock()
+# Threads take turns on a GPU, where passes side by side would only add up their memory.
+_using_gpu = threading.Lock()
 
 
 class PretrainedCodec:
@@ -122,8 +125,9 @@ class PretrainedCodec:
         model, padded = self._model(), np.zeros((len(clips), 1, len(clips[0])), np.float32)
         for row, clip in zip(padded, clips, strict=True):
             row[0, : len(clip)] = clip
+        turn = contextlib.nullcontext() if model.device.type == "cpu" else _using_gpu
         # A caller's autocast would change the codes, but not the fingerprint.
-        with torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
+        with turn, torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
             batch = torch.from_numpy(padded).to(model.device)
             codes = to_numpy(self._family.encode(model, batch, self.n_codebooks))
         return [

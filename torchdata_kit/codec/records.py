@@ -1,6 +1,6 @@
 """What the keys of a record ``{"id", "codes", "text", "split", ...}`` mean."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,23 @@ from torchdata_kit.tensors import Ints, to_numpy
 
 
 class CodecRecords(RecordReader):
-    """A clip has ``codes`` and ``text``. Without a vocabulary, it numbers symbols as they come."""
+    """A clip has ``codes`` and ``text``. Without a ``vocab``, it numbers symbols as they come.
+
+    It numbers them after those of ``extends``, the vocabulary of a pack that is appended to.
+    """
 
     own_keys = ("id", "codes", "text", "split")
 
-    def __init__(self, vocab: dict[str, int] | None = None, n_codes: int | None = None) -> None:
+    def __init__(
+        self,
+        vocab: dict[str, int] | None = None,
+        n_codes: int | None = None,
+        extends: Mapping[str, int] | None = None,
+    ) -> None:
         super().__init__()
         self.vocab = {} if vocab is None else vocab
         self._is_fixed = vocab is not None
+        self._extends = extends or {}
         self._n_codes = n_codes
         self._text_form: str | None = None
 
@@ -58,10 +67,10 @@ class CodecRecords(RecordReader):
         if is_listed and len(text) and all(isinstance(symbol, str) for symbol in text):
             self._note_form("symbols", name)
             symbols = [str(symbol) for symbol in text if symbol not in DROPPED_SYMBOLS]
-            for symbol in symbols:
-                if self._is_fixed and symbol not in self.vocab:
-                    raise DataError(f"the symbol {symbol!r} is not in the vocabulary.")
-                self.vocab.setdefault(symbol, len(self.vocab))
+            if new := [symbol for symbol in symbols if symbol not in self.vocab]:
+                if self._is_fixed:
+                    raise DataError(f"the symbol {new[0]!r} is not in the vocabulary.")
+                self.vocab.update(extended_vocab(self.vocab or self._extends, new))
             return np.array([self.vocab[symbol] for symbol in symbols], np.int64)
         ids = as_text(text)
         check_range(ids, None, "the text id", "")
@@ -76,6 +85,13 @@ class CodecRecords(RecordReader):
                 f"{name} has {form} as its text, but earlier records have {self._text_form}. "
                 "Pass vocab= to say which id each symbol has."
             )
+
+
+def extended_vocab(vocab: Mapping[str, int], symbols: Iterable[str]) -> dict[str, int]:
+    """A vocabulary with those of the symbols that it lacks, numbered after its own."""
+    new = dict.fromkeys(symbol for symbol in symbols if symbol not in vocab)
+    first = max(vocab.values(), default=-1) + 1
+    return {**vocab, **{symbol: id for id, symbol in enumerate(new, first)}}
 
 
 def as_codes(codes: Any) -> Ints:

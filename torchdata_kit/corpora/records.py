@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 
 from torchdata_kit.errors import DataError
+from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.rows import RowBuffer
-from torchdata_kit.pack.shards import Arrays, checked_arrays
+from torchdata_kit.pack.shards import Arrays, checked_arrays, is_array_value
 from torchdata_kit.storage.location import Location
-from torchdata_kit.tensors import Ints, is_tensor
+from torchdata_kit.tensors import Ints
 
 
 class RecordClip(NamedTuple):
@@ -47,17 +49,29 @@ class RecordReader(ABC):
     def __init__(self) -> None:
         self._rows = RowBuffer()
         self._clip_numbers: list[int] = []
+        self._left_out: list[int] = []
 
-    def clips(self, records: Iterable[Any], report: Callable[[str], None]) -> Iterator[RecordClip]:
-        """Yield each clip once, bad ones too. ``report`` first hears of each fault."""
+    def clips(
+        self,
+        records: Iterable[Any],
+        report: Callable[[str], None],
+        is_packed: Callable[[str, Mapping[str, Any]], bool] | None = None,
+    ) -> Iterator[RecordClip]:
+        """Yield each clip once, bad ones too. ``report`` first hears of each fault.
+
+        A record for which ``is_packed(id, record)`` holds gets neither a clip nor a row.
+        """
         numbers: dict[Hashable, int] = {}
         count = 0
         for number, record in enumerate(records):
             if not isinstance(record, Mapping):
                 raise DataError(f"Record {number} is a {type(record).__name__}, not a dict.")
             others = {key: value for key, value in record.items() if key not in self.own_keys}
-            further = {key: others.pop(key) for key in list(others) if _is_array(others[key])}
+            further = {key: others.pop(key) for key in list(others) if is_array_value(others[key])}
             row = self._rows.checked(*self._row(record, others, number))
+            if is_packed and is_packed(row["id"], record):
+                self._left_out.append(number)
+                continue
             self._rows.append(row)
             clip = self._clip(record, further, f"Record {row['id']!r}")
             identity = self._identity(clip, number)
@@ -77,6 +91,10 @@ class RecordReader(ABC):
     def clip_numbers(self) -> Ints:
         """For each row, which of the clips that were yielded is its own."""
         return np.array(self._clip_numbers, np.int64)
+
+    def record_numbers(self) -> Ints:
+        """For each row, which of the records it was made of."""
+        return np.delete(np.arange(len(self._clip_numbers) + len(self._left_out)), self._left_out)
 
     @abstractmethod
     def _row(
@@ -103,7 +121,15 @@ class RecordReader(ABC):
         return RecordClip(name, {key: np.array(each, order="C") for key, each in arrays.items()})
 
 
-def _is_array(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0 and value.dtype.kind in "biuf"
-    return is_tensor(value) and value.ndim > 0
+def carried_over(
+    job: PackJob, pack: PackIndex, reader: RecordReader, rows: pa.Table
+) -> tuple[pa.Table, Ints | None]:
+    """The rows and positions of a pack that is packed again, with what its records do not show.
+
+    Positions decide the splits and the randomness. Appended items get new ones.
+    """
+    numbers = reader.record_numbers()
+    for name, column in zip(pack.table.column_names, pack.table.columns, strict=True):
+        if name.startswith("pack.") and name not in ("pack.position", "pack.shard"):
+            rows = rows.append_column(name, column.take(numbers))
+    return rows, None if job.fields else pack.positions[numbers]

@@ -1,6 +1,7 @@
 """Store any corpus of audio in a pack, with a packer's own conversion of each clip into arrays."""
 
 import json
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -8,10 +9,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchdata_kit.audio import decoding
 from torchdata_kit.audio.clips import Clip
+from torchdata_kit.corpora.clip_keys import KeyedLoader, read_keys
 from torchdata_kit.corpora.corpus import Corpus, read_part
 from torchdata_kit.corpora.fields import PATHS
 from torchdata_kit.corpora.item_columns import durations_of
@@ -24,6 +27,7 @@ from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
 from torchdata_kit.corpora.suspicions import clip_warnings, split_warnings
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.job import PackJob, check_apart
+from torchdata_kit.pack.known_clips import CLIP_KEY
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.tasks import AudioArrays, Loader, divide
 from torchdata_kit.storage.location import Location
@@ -31,6 +35,8 @@ from torchdata_kit.tables.reading import Table
 from torchdata_kit.tensors import Ints
 
 _USUAL_SECONDS = 10.0
+_FIRST_TASK_SECONDS = 10.0
+_TASK_SHARE = 1 / 32
 _PLACES_AT_A_TIME = 64  # A place may hold its audio.
 
 
@@ -98,25 +104,32 @@ def store_corpus(
 ) -> StoredCorpus:
     """Store each clip of a corpus once, through a job that has stored nothing yet.
 
+    If the job appends, the rows that its pack has are not decoded, and not returned.
+
     A tar or a run of row groups is one task, whose worker reads it once. With ``task_seconds`` or
-    ``keep``, workers first list those, and their clips are then divided as loose files are.
+    ``keep``, or to append, workers first list those, and their clips are then divided as loose
+    files are.
 
     Args:
-        task_seconds: about how much audio a task gets. By default, as much as fills a shard.
+        task_seconds: the most audio that a task gets, roughly. By default, what fills a shard.
         unique_names: make default names unique also in the layouts where they need not be.
         keep: flags the rows to store. The others are not decoded, and not returned.
     """
     for location in corpus.locations:
         check_apart(location, job.folder)
     streams = [part for part in corpus.parts if isinstance(part, Stream)]
-    if len(streams) == len(corpus.parts) and not (task_seconds or keep):
-        manifest = corpus.join(list(_store_streams(job, streams, loader)), unique_names)
-        rows, clips = manifest.rows, np.arange(len(manifest.rows))
+    if len(streams) == len(corpus.parts) and not (task_seconds or keep or job.fields):
+        parts = list(_store_streams(job, streams, KeyedLoader(loader)))
+        manifest = corpus.join(parts, unique_names)
+        rows, clips, keys = manifest.rows, np.arange(len(manifest.rows)), job.keys()
     else:
         manifest = _list(job, corpus, streams, unique_names)
         kept = np.flatnonzero(keep(manifest)) if keep else np.arange(len(manifest.rows))
-        rows = manifest.rows.take(kept) if keep else manifest.rows
+        if job.fields:
+            kept = np.setdiff1d(kept, _packed_rows(job, manifest, kept, loader))
+        rows = manifest.rows.take(kept) if len(kept) < len(manifest.rows) else manifest.rows
         clips = _store_listed(job, manifest, kept, loader, task_seconds)
+        keys = _with_segment_keys(job, manifest, kept, job.keys().take(clips))
     warnings = (
         *manifest.warnings,
         *corpus.unused_file_warnings(manifest),
@@ -126,7 +139,11 @@ def store_corpus(
     for place, name in enumerate(rows.column_names):
         if name in PATHS and rows[name].type in (pa.string(), pa.large_string()):
             rows = rows.set_column(place, name, without_secrets(rows[name].combine_chunks()))
-    metadata = {VALIDATION_FROM_TRAIN: True} if manifest.validation_from_train else {}
+    if keys.null_count < len(keys):
+        rows = rows.append_column(CLIP_KEY, keys)
+    # A pack that is appended to keeps its own rule, so that its items stay in their splits.
+    from_train = manifest.validation_from_train and not job.fields
+    metadata = {VALIDATION_FROM_TRAIN: True} if from_train else {}
     return StoredCorpus(rows.drop_columns("name"), clips, metadata, warnings)
 
 
@@ -138,6 +155,34 @@ def _list(job: PackJob, corpus: Corpus, streams: Sequence[Stream], unique_names:
     return corpus.join(parts, unique_names)
 
 
+def _places(manifest: Manifest, rows: Ints) -> Iterator[Place]:
+    return chain.from_iterable(in_batches(manifest.clips, rows, _PLACES_AT_A_TIME))
+
+
+def _keys(job: PackJob, manifest: Manifest, rows: Ints) -> list[str | None]:
+    sample = manifest.clips.at(rows[sample_of(len(rows))])
+    reads = [file for place in sample for file in files_of(place)]
+    return read_keys(job, _places(manifest, rows), reads)
+
+
+def _with_segment_keys(
+    job: PackJob, manifest: Manifest, rows: Ints, keys: pa.ChunkedArray
+) -> pa.ChunkedArray:
+    """These rows' keys, with those that the tasks could not work out."""
+    if manifest.clips.paths.segments is None or not keys.null_count:
+        return keys
+    lacks_key = keys.is_null().to_numpy()
+    found = pa.array(_keys(job, manifest, rows[lacks_key]), pa.string())
+    return pa.chunked_array([pc.replace_with_mask(keys.combine_chunks(), lacks_key, found)])
+
+
+def _packed_rows(job: PackJob, manifest: Manifest, rows: Ints, loader: Loader[Place]) -> Ints:
+    """Those of the rows that the job's pack has already."""
+    rows = job.rows_with_known_ids(manifest.rows["id"], rows)
+    ids, keys = manifest.rows["id"].take(rows), _keys(job, manifest, rows)
+    return rows[job.has_each(ids, keys, lambda some: loader.load(manifest.clips.at(rows[some])))]
+
+
 def _store_listed(
     job: PackJob, manifest: Manifest, rows: Ints, loader: CorpusLoader, task_seconds: float | None
 ) -> Ints:
@@ -145,29 +190,32 @@ def _store_listed(
     firsts, numbers = manifest.distinct(rows)
     # A guess from a few headers is enough to divide the work, and saves a request for each clip.
     sample = manifest.clips.at(firsts[sample_of(len(firsts))])
-    places = chain.from_iterable(in_batches(manifest.clips, firsts, _PLACES_AT_A_TIME))
+    places = _places(manifest, firsts)
     if task_seconds:
         seconds = durations_of(manifest.rows, firsts)
         if np.isnan(seconds).any():
-            seconds = np.nan_to_num(seconds, nan=_mean_seconds(sample))
+            # Rounded, so that taking a bad row out seldom changes the tasks before it.
+            usual = 2.0 ** round(math.log2(max(_mean_seconds(sample), 1e-3)))
+            seconds = np.nan_to_num(seconds, nan=usual)
         tasks = _divide_by_seconds(places, seconds.tolist(), task_seconds)
     else:
         size = loader.stored_bytes(sample)
         tasks = divide((place, size) for place in places)
     reads = [file for place in sample for file in files_of(place)]
-    job.store_tasks(loader, tasks, total=len(firsts), reads=reads)
+    job.store_tasks(KeyedLoader(loader), tasks, total=len(firsts), reads=reads)
     return numbers
 
 
 def _divide_by_seconds(
     places: Iterable[Place], seconds: list[float], limit: float
 ) -> Iterator[list[Place]]:
-    task, total = [], 0.0
+    """Tasks start short and grow with the work before them, so that all workers end together."""
+    task, total, before = [], 0.0, 0.0
     for place, length in zip(places, seconds, strict=True):
         task.append(place)
-        if (total := total + length) >= limit:
+        if (total := total + length) >= min(max(_TASK_SHARE * before, _FIRST_TASK_SECONDS), limit):
             yield task
-            task, total = [], 0.0
+            task, total, before = [], 0.0, before + total
     if task:
         yield task
 
@@ -194,7 +242,9 @@ class _StreamTask:
         return table.replace_schema_metadata({"facts": json.dumps(facts)})
 
 
-def _store_streams(job: PackJob, streams: Sequence[Stream], loader: CorpusLoader) -> Iterator[Rows]:
+def _store_streams(
+    job: PackJob, streams: Sequence[Stream], loader: Loader[Place]
+) -> Iterator[Rows]:
     tables, first = job.store_streams(loader, list(map(_StreamTask, streams))), 0
     for table in tables:
         facts = json.loads(table.schema.metadata[b"facts"])

@@ -95,6 +95,11 @@ def local_processes(count: int) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(count, context, initializer=_prepare_worker)
 
 
+def local_threads() -> ThreadPoolExecutor:
+    """A thread for each core, and at least two, so that one reads while another computes."""
+    return ThreadPoolExecutor(max(_core_count(), 2))
+
+
 def progress_bar(description: str, total: int | None, unit: str = "item") -> "tqdm[Any]":
     """A bar on stderr, shown only on a terminal or in a notebook."""
     return tqdm(desc=description, total=total, unit=unit, disable=None, leave=False)

@@ -22,6 +22,12 @@ from torchdata_kit.storage.publishing import write
 from torchdata_kit.storage.reading import read, read_chunks
 
 
+class Fingerprinted:
+    """An input of tasks that counts by its ``fingerprint`` alone, whatever its pickle holds."""
+
+    fingerprint: str
+
+
 def task_digest(*inputs: object) -> str:
     """32 hex digits that depend on the inputs, which must pickle, and on the library's release."""
     hasher = _PickleHasher()
@@ -74,5 +80,7 @@ class _PickleHasher(pickle.Pickler):
         self.sha256.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Fingerprinted):
+            return str, (value.fingerprint,)
         # A location counts without its options, since a rerun may come with a fresh token.
         return (str, (str(value),)) if isinstance(value, Location) else NotImplemented

@@ -17,7 +17,7 @@ from torchdata_kit.corpora.identify import Form, as_manifest, identify
 from torchdata_kit.corpora.listing import SAMPLE_CLIPS, Converted
 from torchdata_kit.corpora.parts import Place
 from torchdata_kit.corpora.paths import PathMap
-from torchdata_kit.corpora.records import RecordClip, RecordLoader
+from torchdata_kit.corpora.records import RecordClip, RecordLoader, carried_over
 from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
 from torchdata_kit.corpora.storing import store_corpus
 from torchdata_kit.errors import ConfigError, DataError, require_choice
@@ -45,6 +45,7 @@ def pack_mels(
     path_map: PathMap = None,
     on_error: str = "raise",
     overwrite: bool = False,
+    append: bool = False,
     executor: Executor | None = None,
     storage_options: StorageOptions = None,
 ) -> PackReport:
@@ -53,29 +54,34 @@ def pack_mels(
     ``source`` is anything that the dataset reads, or an iterable of dicts with ``mel``, or with
     ``audio`` and ``sample_rate``. A record's other fields are a manifest's columns, or further
     arrays. ``dtype="float16"`` halves the pack, with an error of at most 0.008. A rerun after a
-    kill keeps the finished shards.
+    kill keeps the finished shards. ``append=True`` adds what the pack at ``dest`` lacks, by default
+    with that pack's recipe.
     """
     if recipe is None and isinstance(known := getattr(source, "recipe", None), MelRecipe):
         recipe = known  # A dataset knows how its mels were made.
     recipe = None if recipe is None else as_recipe(recipe)
     require_choice("dtype", dtype, ("float32", "float16"))
     folder = Location.of(dest, storage_options)
-    job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
+    job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor, append=append)
     sources, positions = _identified(source, storage_options), None
     form, first = sources[0]
     metadata: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
-    if form == "pack":
-        pack = source if isinstance(source, Pack) else Pack(first)
-        recipe, index = stored_recipe(pack.metadata, recipe, pack), index_of(pack)
+    pack = None if form != "pack" else source if isinstance(source, Pack) else Pack(first)
+    if pack is not None:
+        recipe = stored_recipe(pack.metadata, recipe, pack)
+    recipe = _checked_against_pack(job, recipe, dtype)
+    if pack is not None:
+        index = index_of(pack)
         if "mel" not in index.header.fields:
             raise DataError(f"{pack} has no array named mel.")
         # Rows of one clip may still differ in their further arrays, which only a digest shows.
         identities = index.clip_numbers("mel") if len(index.header.fields) == 1 else None
         reader = MelRecords(prefers_audio=False, identities=identities)
-        positions = index.positions  # They decide the splits and the randomness.
-        metadata = {key: pack.metadata[key] for key in {VALIDATION_FROM_TRAIN} & {*pack.metadata}}
+        if VALIDATION_FROM_TRAIN in pack.metadata and not job.fields:
+            metadata = {VALIDATION_FROM_TRAIN: pack.metadata[VALIDATION_FROM_TRAIN]}
         rows, clips = _store_records(job, reader, pack, recipe, dtype)
+        rows, positions = carried_over(job, index, reader, rows)
     elif form == "records":
         reader = MelRecords(prefers_audio=recipe is not None)
         rows, clips = _store_records(job, reader, source, recipe, dtype)
@@ -94,6 +100,15 @@ def pack_mels(
         raise DataError(f"The mels differ in their number of bands: {bands[:5]}.")
     metadata = {"recipe": recipe._spelled_out() if recipe else None, **metadata}
     return replace(job.finish("mel", metadata, rows, clips, positions), warnings=warnings)
+
+
+def _checked_against_pack(job: PackJob, recipe: MelRecipe | None, dtype: str) -> MelRecipe | None:
+    """The recipe to use, once the settings are known to suit any pack that is appended to."""
+    recipe = recipe or stored_recipe(job.metadata, None, job.folder)
+    job.check("mel", {"recipe": recipe._spelled_out() if recipe else None})
+    if job.fields and (stored := job.fields["mel"].dtype) != dtype:
+        raise ConfigError(f'{job.folder} holds {stored}. To append to it, pass dtype="{stored}".')
+    return recipe
 
 
 def _identified(source: Any, options: StorageOptions) -> list[tuple[Form, Any]]:
@@ -132,7 +147,15 @@ def _loader(corpus: Corpus, recipe: MelRecipe | None, dtype: str) -> _StoredMels
 def _store_records(
     job: PackJob, reader: MelRecords, records: Iterable[Any], recipe: MelRecipe | None, dtype: str
 ) -> tuple[pa.Table, Ints]:
-    clips = reader.clips(records, job.report)
+    def as_stored(id: str, record: Mapping[str, Any]) -> Arrays | DataError:
+        clip = reader.clip_of(record, f"Record {id!r}")
+        convert = partial(_record_as_stored, MelExpectation.of(recipe, []), dtype)
+        return Converted(RecordLoader(), convert).load([clip])[0]
+
+    def is_packed(id: str, record: Mapping[str, Any]) -> bool:
+        return job.has(id, None, partial(as_stored, id, record))
+
+    clips = reader.clips(records, job.report, is_packed if job.fields else None)
     sample = list(islice(clips, SAMPLE_CLIPS))
     shapes = [clip.arrays["mel"].shape for clip in sample if "mel" in clip.arrays]
     convert = partial(_record_as_stored, MelExpectation.of(recipe, shapes), dtype)

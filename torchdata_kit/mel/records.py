@@ -37,6 +37,10 @@ class MelRecords(RecordReader):
             raise DataError(f"Record {name!r} has no split, but others do. Give it one.")
         return item_rows(rows, rows["id"])
 
+    def clip_of(self, record: Mapping[str, Any], name: str) -> RecordClip:
+        """A record's mel or audio alone."""
+        return self._clip(record, {}, name)
+
     def _row(
         self, record: Mapping[str, Any], columns: dict[str, Any], number: int
     ) -> tuple[Any, Any, dict[str, Any]]:

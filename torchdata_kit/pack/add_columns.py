@@ -16,9 +16,9 @@ from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.report import PackReport, report_on
 from torchdata_kit.pack.rows import RowBuffer, repeated, some_of
-from torchdata_kit.pack.shards import Stored
+from torchdata_kit.pack.shards import Stored, is_array_value
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
-from torchdata_kit.tensors import Ints, is_tensor
+from torchdata_kit.tensors import Ints
 
 
 def add_columns(
@@ -47,7 +47,7 @@ def add_columns(
         for count, record in enumerate(_records(rows), 1):
             if not isinstance(record, Mapping) or "id" not in record:
                 raise DataError(f'Row {count - 1} must be a dict with an "id": {record!r:.80}.')
-            arrays = {name: value for name, value in record.items() if _is_array(value)}
+            arrays = {name: value for name, value in record.items() if is_array_value(value)}
             for name in record:
                 if name != "id" and (name, name in arrays) not in seen:
                     _check_name(old, folder, name, name in arrays, overwrite)
@@ -89,12 +89,6 @@ def _frame_records(frame: Any) -> Iterator[dict[str, Any]]:
     return (dict(zip(frame.columns, row, strict=True)) for row in cells)
 
 
-def _is_array(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim > 0 and value.dtype.kind in "biuf"
-    return is_tensor(value) and value.ndim > 0
-
-
 def _check_name(
     pack: PackIndex, folder: Location, name: str, is_array: bool, overwrite: bool
 ) -> None:
@@ -108,6 +102,12 @@ def _check_name(
     )
     if name == "split" or name in described or is_storage or (is_array and name == "pack"):
         raise DataError(f"Only packing again can change {name!r} in {folder}. Use another name.")
+    hidden_by = [each for each in ("ori_cap", "text") if each in pack.table.column_names]
+    if name == "caption" and kind in ("mel", "wave") and hidden_by:
+        raise DataError(
+            f"The captions of {folder} come from its column {hidden_by[0]!r}, so a new 'caption' "
+            f"would have no effect. Replace {hidden_by[0]!r}, with overwrite=True."
+        )
     if name in fields or name in pack.table.column_names:
         if is_array != (name in fields):
             form = "an array" if name in fields else "a column"

@@ -12,6 +12,7 @@ import pyarrow as pa
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack.arrays import with_arrays
 from torchdata_kit.pack.destination import GrowingDestination
+from torchdata_kit.pack.format import Field
 from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.pack.joining import first_difference, join, joined_metadata, settings, traits
 from torchdata_kit.pack.known_clips import KnownClips
@@ -46,6 +47,11 @@ class Appender:
     def metadata(self) -> Mapping[str, Any]:
         """The standing pack's metadata. New symbols are numbered after those of its ``vocab``."""
         return {} if self._pack is None else self._pack.header.metadata
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        """The standing pack's arrays."""
+        return {} if self._pack is None else self._pack.header.fields
 
     def check(self, kind: str, metadata: Mapping[str, Any]) -> None:
         """Refuse items of another kind, encoder, tokenizer, recipe or other setting."""

@@ -68,8 +68,8 @@ class Spool:
     ) -> tuple[Stored, pa.Table]:
         """Give row ``i`` the ``numbers[i]``-th arrays, in place of any that have their names."""
         spooled = self._writer.finish()
-        new = _as_index(spooled, spooled.table())
-        own = _as_index(stored, index).item_columns().column_names
+        new = as_index(spooled, spooled.table())
+        own = as_index(stored, index).item_columns().column_names
         if taken := [name for name in own if {name, array_of_column(name)} & spooled.fields.keys()]:
             raise DataError(f"The column {taken[0]!r} is in the way of an array. Rename one.")
         store = ShardStore(self._folder, new.header, None)
@@ -80,7 +80,7 @@ class Spool:
         )
 
         written, grown, groups = Stored(), Stored({**stored.fields, **spooled.fields}), []
-        for shard, rows in _groups(_as_index(stored, index), np.asarray(sizes)[numbers]):
+        for shard, rows in _groups(as_index(stored, index), np.asarray(sizes)[numbers]):
             distinct, copies = np.unique(numbers[rows], return_inverse=True)
             read = store.read({name: each[distinct] for name, each in places.items()})
             writer = ShardWriter(folder, _NO_LIMIT)
@@ -103,7 +103,8 @@ def with_columns(
     return pa.table(kept | dict(zip(columns.column_names, columns.columns, strict=True)))
 
 
-def _as_index(stored: Stored, table: pa.Table) -> PackIndex:
+def as_index(stored: Stored, table: pa.Table) -> PackIndex:
+    """The index of shards that are in no pack yet."""
     return PackIndex(Header("arrays", {}, stored.fields, File.of(), tuple(stored.shards)), table)
 
 

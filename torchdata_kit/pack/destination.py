@@ -10,6 +10,7 @@ whoever finds the claim of a killed writer can finish its work. No lock is ever 
 """
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -36,8 +37,9 @@ from torchdata_kit.storage.publishing import create, drafted_name, remove, remov
 from torchdata_kit.storage.reading import is_file, listing, read
 from torchdata_kit.storage.requests import concurrently
 
-_WORK_NAME = re.compile(r"(commit|index|task)-[0-9a-f]{32}\.(json|parquet|arrow)")
+_WORK_NAME = re.compile(r"(commit|index|joined|task)-[0-9a-f]{32}\.(json|parquet|arrow)")
 _RECEIPT_NAME = re.compile(r"task-[0-9a-f]{32}\.arrow")
+_JOINED_NAME = re.compile(r"joined-[0-9a-f]{32}\.json")
 _STAGED_NAME = re.compile(r"index-[0-9a-f]{32}\.parquet")
 _CLAIM_NAME = re.compile(r"commit-[0-9a-f]{32}\.json")
 
@@ -56,8 +58,10 @@ class Destination:
             if not self._finish_for(theirs) or theirs == self._base:
                 remove(self._claim)
             self._base = self._standing()
+        if self._base is None or overwrite:
+            return
         # With a claim still lying there, this may be the rerun of a job killed in its last moment.
-        if self._base is not None and not overwrite and not claims:
+        if self._tidy_after_joining(self._base) or not claims:
             raise self._taken()
 
     def commit(
@@ -71,7 +75,9 @@ class Destination:
             raise self._taken()
         if ours == self._base and not self._claims() and self._is_whole(header):
             # A pack.json that stays as it is shuts no rival out, so theirs must not be cleaned up.
-            _remove_all(self._work, filter(_RECEIPT_NAME.fullmatch, listing(self._work)))
+            work = set(listing(self._work))
+            self._remove_used_receipts(header, work)
+            _remove_all(self._work, filter(_RECEIPT_NAME.fullmatch, work))
             remove_if_empty(self._work)
             return header
 
@@ -181,11 +187,60 @@ class Destination:
         needed = header.files
         _remove_all(self.folder, (n for n in names if _is_pack_file(n) and n not in needed))
         work = {n for n in listing(self._work) if _WORK_NAME.fullmatch(drafted_name(n) or n)}
-        # Claims go last, as they tell a rerun that there is something left to do.
-        claims = set(filter(_CLAIM_NAME.fullmatch, work))
-        _remove_all(self._work, work - claims)
-        _remove_all(self._work, claims)
+        # Claims and notes of joining go last, as they tell a rerun that something is left to do.
+        claims, notes = (set(filter(name.fullmatch, work)) for name in (_CLAIM_NAME, _JOINED_NAME))
+        for some in (work - claims - notes, claims, notes):
+            _remove_all(self._work, some)
         remove_if_empty(self._work)
+
+    def _tidy_after_joining(self, standing: bytes) -> bool:
+        """Tidy up if the pack's writer was killed while deleting its small shards, and say so.
+
+        A rerun could not keep those that are gone, and would encode their clips for nothing.
+        """
+        work = set(listing(self._work))
+        if not any(map(_JOINED_NAME.fullmatch, work)):
+            return False
+        header = Header.from_bytes(standing, self.folder)
+        if not self._joined_into(header, work) or not self._is_whole(header):
+            return False
+        self._tidy(header, work)
+        return True
+
+    def _tidy(self, header: Header, work: set[str]) -> None:
+        """Delete what the writer of the standing pack left of its work."""
+        remove(staged_index(self.folder, header.index))
+        _remove_all(self._work, filter(_CLAIM_NAME.fullmatch, work - {self._claim.name}))
+        self._remove_used_receipts(header, work)
+        remove_if_empty(self._work)
+
+    def _joined_into(self, header: Header, work: set[str]) -> dict[str, list[str]]:
+        """For each note of joining whose shards the pack has, the small ones that it lists."""
+        notes = {name: _read(self._work / name) for name in filter(_JOINED_NAME.fullmatch, work)}
+        lists = {name: json.loads(data) for name, data in notes.items() if data}
+        return {
+            name: list(filter(SHARD_NAME.fullmatch, each["small"]))
+            for name, each in lists.items()
+            if header.files.keys() >= set(each["joined"])
+        }
+
+    def _remove_used_receipts(self, header: Header, work: set[str]) -> None:
+        """Delete the receipts whose shards are all in the pack. Others belong to another job.
+
+        Small shards that the pack has in joined form count as in it, and are deleted too.
+        """
+        shards, notes = set(header.files), self._joined_into(header, work)
+        small = {name for names in notes.values() for name in names}
+        used = shards | small
+
+        def remove_if_used(name: str) -> None:
+            receipt = (_read(self._work / name) or b"").decode("latin-1")
+            if used >= set(SHARD_NAME.findall(receipt)):
+                remove(self._work / name)
+
+        concurrently(remove_if_used, list(filter(_RECEIPT_NAME.fullmatch, work)))
+        _remove_all(self.folder, small - shards)
+        _remove_all(self._work, notes)
 
     def _taken(self) -> ExistsError:
         return ExistsError(
@@ -204,7 +259,8 @@ class GrowingDestination(Destination):
 
     It differs from a replacement in three ways.
 
-    1. It deletes no shard. An open dataset may need it, and so may the rerun of another job.
+    1. It deletes no shard but the small ones that it has joined. An open dataset may need any
+       other, and so may the rerun of another job.
     2. Once it holds the claim it has succeeded, since a later writer builds on its pack.
     3. If it opened in the middle of another's commit, that writer may only be slow, and may yet
        write its older files over ours. So our claim and index stay, and it finishes them again.
@@ -256,10 +312,7 @@ class GrowingDestination(Destination):
             return
         if self._opened_in_a_commit and (index := read_index_file(self.folder, header.index)):
             self._publish(self._base or b"", index)
-        self._remove_used_receipts(header, work)
-        remove(staged_index(self.folder, header.index))
-        _remove_all(self._work, filter(_CLAIM_NAME.fullmatch, work - {self._claim.name}))
-        remove_if_empty(self._work)
+        self._tidy(header, work)
 
     def _take_claim(self, ours: bytes) -> None:
         with contextlib.suppress(FileExistsError):
@@ -268,17 +321,6 @@ class GrowingDestination(Destination):
         if standing != ours and not (is_ours and standing == self._base):
             _remove_all(self._work, [self._claim.name] * is_ours)
             raise self._outrun()
-
-    def _remove_used_receipts(self, header: Header, work: set[str]) -> None:
-        """Delete the receipts whose shards are all in the pack. Others belong to another job."""
-        shards = header.files.keys()
-
-        def remove_if_used(name: str) -> None:
-            receipt = (_read(self._work / name) or b"").decode("latin-1")
-            if shards >= set(SHARD_NAME.findall(receipt)):
-                remove(self._work / name)
-
-        concurrently(remove_if_used, list(filter(_RECEIPT_NAME.fullmatch, work)))
 
     def _outrun(self) -> ExistsError:
         return ExistsError(

@@ -1,4 +1,4 @@
-"""The parallel, resumable job behind ``pack_codec`` and ``pack_mels``."""
+"""The parallel, resumable job behind the packers of codes, mels and waves."""
 
 import contextlib
 import logging
@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,11 +15,16 @@ from numpy.typing import NDArray
 
 from torchdata_kit.errors import ConfigError, DataError, require_choice, with_advice
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
+from torchdata_kit.pack.append import Appender
+from torchdata_kit.pack.arrays import CLIP_ARRAYS
 from torchdata_kit.pack.destination import Destination
+from torchdata_kit.pack.format import Field
 from torchdata_kit.pack.index import build_index, stored_shapes
+from torchdata_kit.pack.known_clips import KnownClips
 from torchdata_kit.pack.report import PackReport, report_on
 from torchdata_kit.pack.rows import split_positions
-from torchdata_kit.pack.shards import Stored
+from torchdata_kit.pack.shards import Arrays, Stored
+from torchdata_kit.pack.small_shards import as_one_shard, note_joining, runs_of_shards
 from torchdata_kit.pack.tasks import Clip, ClipStream, Loader, Outcome, StoreClips, divide
 from torchdata_kit.storage.location import Location
 from torchdata_kit.tensors import Ints
@@ -27,6 +33,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _logger = logging.getLogger("torchdata_kit")
+_COMPARED_AT_A_TIME = 32
 
 
 class PackJob:
@@ -34,25 +41,86 @@ class PackJob:
 
     A clip is a set of arrays, and a row is an item of the index. Several rows may name one clip.
 
+    With ``append``, a packer first calls ``check``, and leaves out each row that the pack ``has``.
+    ``store_corpus`` does the latter for any corpus of audio.
+
     Attributes:
         folder: where the pack is written.
+        metadata, fields: those of the pack that is appended to, and otherwise empty.
         warnings: what the decoder found suspect, by the number of the clip.
     """
 
     def __init__(
-        self, dest: Location, *, on_error: str, overwrite: bool, executor: Executor | None
+        self,
+        dest: Location,
+        *,
+        on_error: str,
+        overwrite: bool,
+        executor: Executor | None,
+        append: bool = False,
     ) -> None:
+        if append and overwrite:
+            raise ConfigError("Pass either append=True or overwrite=True, not both.")
         self._skips = require_choice("on_error", on_error, ("raise", "skip")) == "skip"
         check_executor(executor)
         self._executor = executor
-        self._destination = Destination(dest, overwrite)
+        self._appender = Appender(dest) if append else None
+        self._destination = self._appender or Destination(dest, overwrite)
+        self.metadata: Mapping[str, Any] = self._appender.metadata if self._appender else {}
+        self.fields: Mapping[str, Field] = self._appender.fields if self._appender else {}
         self.folder = self._destination.folder
         self.warnings: dict[int, Sequence[str]] = {}
         self._stored = Stored()
         self._seconds: list[NDArray[np.float64]] = []
+        self._keys: list[pa.Array] = []
         self._rejected: dict[int, str] = {}
         self._faults: dict[int, str] = {}
-        self._clip_count = self._kept_shards = 0
+        self._clip_count = self._kept_shards = self._already_packed = 0
+        self._skipped: tuple[str, ...] = ()
+
+    def check(self, kind: str, metadata: Mapping[str, Any]) -> None:
+        """Refuse, before any work, to append items of another kind or with other settings."""
+        if self._appender:
+            self._appender.check(kind, metadata)
+
+    def rows_with_known_ids(self, ids: pa.ChunkedArray, rows: Ints) -> Ints:
+        """Those of the rows whose id the pack that is appended to has. The others are new."""
+        return rows[:0] if self._known is None else rows[self._known.has_ids(ids.take(rows))]
+
+    def has(self, id: str, key: str | None, load: Callable[[], Arrays | DataError]) -> bool:
+        """Whether the pack that is appended to has this row, which the report then counts.
+
+        ``load`` gives the clip's arrays as they would be stored. See ``KnownClips.has``.
+        """
+
+        def array() -> NDArray[Any]:
+            if isinstance(arrays := load(), DataError):
+                raise arrays
+            return arrays[self._clip_array]
+
+        is_packed = self._known is not None and self._known.has(id, key, array)
+        self._already_packed += is_packed
+        return is_packed
+
+    def has_each(
+        self,
+        ids: pa.ChunkedArray,
+        keys: Sequence[str | None],
+        load: Callable[[slice], Sequence[Arrays | DataError]],
+    ) -> NDArray[np.bool_]:
+        """``has`` for many rows. Where their arrays are needed, ``load`` gives a slice of them."""
+
+        @lru_cache(maxsize=1)
+        def batch(number: int) -> Sequence[Arrays | DataError]:
+            return load(slice(number * _COMPARED_AT_A_TIME, (number + 1) * _COMPARED_AT_A_TIME))
+
+        def arrays(row: int) -> Arrays | DataError:
+            return batch(row // _COMPARED_AT_A_TIME)[row % _COMPARED_AT_A_TIME]
+
+        rows = enumerate(zip(ids, keys, strict=True))
+        return np.array(
+            [self.has(id.as_py(), key, partial(arrays, n)) for n, (id, key) in rows], bool
+        )
 
     def store(
         self,
@@ -107,6 +175,10 @@ class PackJob:
         """Each clip's decoded length, or NaN if it is no audio or was skipped."""
         return np.concatenate([np.empty(0), *self._seconds])
 
+    def keys(self) -> pa.ChunkedArray:
+        """Each clip's key, or null if its loader gave none."""
+        return pa.chunked_array(self._keys, pa.string())
+
     def report(self, fault: str) -> None:
         """Stop at once for a bad clip that was found before its task, unless such are skipped."""
         if not self._skips:
@@ -119,6 +191,17 @@ class PackJob:
             shapes[self._is_stored()] = stored_shapes(stored.table(), name, stored.fields[name])
         return shapes
 
+    def join_small_shards(self) -> None:
+        """Write what has been stored again as full shards. The commit deletes the small ones."""
+        if len(self._stored.shards) < 2:
+            return
+        joined, runs = Stored(), runs_of_shards(self._stored)
+        with self._destination.watching_rivals():
+            for shard in self.run(partial(as_one_shard, self.folder), runs, [self.folder]):
+                joined.extend(shard, self.folder)
+            note_joining(self.folder, self._stored, joined)
+        self._stored = joined
+
     def finish(
         self,
         kind: str,
@@ -127,29 +210,55 @@ class PackJob:
         clips: Ints | None = None,
         positions: Ints | None = None,
     ) -> PackReport:
-        """Commit the pack. ``rows`` start with the string columns ``id`` and ``split``.
+        """``commit`` the ``items`` that these rows make."""
+        return self.commit(kind, metadata, *self.items(rows, clips, positions))
+
+    def items(
+        self, rows: pa.Table, clips: Ints | None = None, positions: Ints | None = None
+    ) -> tuple[Stored, pa.Table]:
+        """The shards, and the index of ``rows``, whose first columns are ``id`` and ``split``.
 
         ``clips[i]`` is the number of row ``i``'s clip, and defaults to ``i``. Rows whose clip was
         skipped are left out, but still count in the others' ``positions``, which default to each
-        row's place in its split.
+        row's place in its split. Only an append to a standing pack may have no items.
         """
-        folder, is_stored = self.folder, self._is_stored()
         clips = np.arange(len(rows)) if clips is None else clips
         faults = self._faults | self._rejected
         is_kept = ~np.isin(clips, list(faults))
+        self._skipped = tuple(faults[clip] for clip in clips[~is_kept].tolist())
         if not is_kept.any():
+            if self.fields:
+                return Stored(), pa.table({})
             cause = next(iter(faults.values()), None)
             why = f"every item is bad. The first: {cause}" if cause else "the source has no items."
-            raise DataError(f"No pack was written at {folder}: {why}")
+            raise DataError(f"No pack was written at {self.folder}: {why}")
         for place, name in enumerate(("id", "split")):
             rows = rows.set_column(place, name, rows[name].cast(pa.string()))
         positions = split_positions(rows["split"]) if positions is None else positions
-        storage = self._stored.table().take((np.cumsum(is_stored) - 1)[clips[is_kept]])
-        index = build_index(rows.filter(is_kept), positions[is_kept], storage)
-        header = self._destination.commit(kind, metadata, self._stored, index)
-        skipped = tuple(faults[clip] for clip in clips[~is_kept].tolist())
-        report = report_on(folder, header, index)
-        return replace(report, kept_shards=self._kept_shards, skipped=skipped)
+        storage = self._stored.table().take((np.cumsum(self._is_stored()) - 1)[clips[is_kept]])
+        return self._stored, build_index(rows.filter(is_kept), positions[is_kept], storage)
+
+    def commit(
+        self, kind: str, metadata: Mapping[str, Any], stored: Stored, index: pa.Table
+    ) -> PackReport:
+        """Publish the pack of these items, or add them to the one that is appended to."""
+        if isinstance(self._destination, Appender):
+            report = self._destination.commit(kind, metadata, stored, index)
+            report = replace(report, appended=len(index), already_packed=self._already_packed)
+        else:
+            header = self._destination.commit(kind, metadata, stored, index)
+            report = report_on(self.folder, header, index)
+        return replace(report, kept_shards=self._kept_shards, skipped=self._skipped)
+
+    @property
+    def _clip_array(self) -> str:
+        return next(name for name in CLIP_ARRAYS if name in self.fields)
+
+    @cached_property
+    def _known(self) -> KnownClips | None:
+        if self._appender is None or not self.fields:
+            return None
+        return self._appender.known_clips(self._clip_array)
 
     def _outcomes(
         self,
@@ -181,6 +290,7 @@ class PackJob:
                     self._faults[first + number] = cause
                 self.warnings |= {first + n: texts for n, texts in outcome.warnings.items()}
                 self._seconds.append(np.array(outcome.seconds))
+                self._keys.append(pa.array(outcome.keys, pa.string()))
                 self._clip_count += len(outcome.seconds)
                 self._kept_shards += len(outcome.stored.shards) * outcome.was_kept
                 bar.update(len(outcome.seconds))

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchdata_kit.errors import DataError
+from torchdata_kit.pack.format import split_name
 from torchdata_kit.pack.index import PackIndex, with_positions
 from torchdata_kit.pack.rows import repeated, rows_of_split, some_of
 from torchdata_kit.pack.shards import Stored
@@ -75,7 +76,7 @@ def _renumbered(indexes: Sequence[PackIndex]) -> Iterator[pa.Table]:
     counts: dict[str | None, int] = {}
     for index in indexes:
         positions, splits = index.positions.copy(), index.table["split"]
-        for split in pc.unique(splits).to_pylist():
+        for split in {name and split_name(name) for name in pc.unique(splits).to_pylist()}:
             rows = rows_of_split(splits, split)
             positions[rows] += counts.get(split, 0)
             counts[split] = int(positions[rows].max()) + 1

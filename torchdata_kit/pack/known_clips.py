@@ -34,13 +34,15 @@ def content_key(pieces: Iterable[bytes | memoryview]) -> str:
     return digest.hexdigest()[:16]
 
 
-def segment_key(file_key: str, offset: float, duration: float, channel: int | None = None) -> str:
+def segment_key(
+    file_key: str, offset: float, duration: float, channels: tuple[int, ...] | None = None
+) -> str:
     """The key of a part of the file that has ``file_key``. Times count to the microsecond."""
-    return content_key([f"{file_key} {offset:.6f} {duration:.6f} {channel}".encode()])
+    return content_key([f"{file_key} {offset:.6f} {duration:.6f} {channels}".encode()])
 
 
 class KnownClips:
-    """The ids and clips of a pack. It pickles, so that a worker that reads a tar can ask it."""
+    """The ids and clips of a pack."""
 
     def __init__(self, index: PackIndex, array: str, where: object) -> None:
         """``array`` names the one that is the clip, such as ``"codes"``."""
@@ -51,15 +53,16 @@ class KnownClips:
         self._dtypes = [shard[array].stored_dtype for shard in index.header.shards]
         self._order, self._where = index.header.fields[array].order, str(where)
 
-    def has_id(self, id: str) -> bool:
-        """Whether any row has this id. If none does, there is no need to work out a key."""
-        return bool(self._rows(id))
+    def has_ids(self, ids: pa.ChunkedArray) -> NDArray[np.bool_]:
+        """For each id, whether any row has it. If none does, there is no need to work out a key."""
+        return np.asarray(pc.is_in(ids.cast(self._ids.type), self._ids), bool)
 
     def has(self, id: str, key: str | None, load: Callable[[], NDArray[Any]]) -> bool:
         """Whether a row has this id and this clip. The id with another clip is a ``DataError``.
 
         ``load`` gives the clip's array as it would be stored. It is called only for a known id,
-        and only if there is no ``key`` or the pack's row has none.
+        and only if there is no ``key`` or the pack's row has none. If it raises a ``DataError``,
+        the pack does not have the clip, which is left to be reported as a bad item.
         """
         if not (rows := self._rows(id)):
             return False
@@ -67,7 +70,10 @@ class KnownClips:
         if key is not None and key in keys.values():
             return True
         if without_key := [row for row in rows if key is None or keys[row] is None]:
-            array = load()
+            try:
+                array = load()
+            except DataError:
+                return False
             if any(self._holds(row, array) for row in without_key):
                 return True
         raise DataError(

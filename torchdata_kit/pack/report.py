@@ -16,6 +16,9 @@ class PackReport:
     ``kept_shards`` came from an earlier, interrupted run. ``skipped`` has the cause of each item
     that was left out, and ``stale_frame_counts`` is how many a manifest had wrong. ``warnings``
     are probable mistakes in the corpus, whose items were packed all the same.
+
+    After an append, the sizes are those of the whole pack. ``appended`` is how many items are new,
+    and ``already_packed`` how many rows were left out because the pack had them.
     """
 
     dest: str
@@ -27,6 +30,8 @@ class PackReport:
     skipped: tuple[str, ...] = ()
     stale_frame_counts: int = 0
     warnings: tuple[str, ...] = ()
+    appended: int = 0
+    already_packed: int = 0
 
     def __str__(self) -> str:
         splits = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
@@ -34,6 +39,10 @@ class PackReport:
             f"Packed {self.items:,} items{f' ({splits})' if splits else ''} into {self.dest}: "
             f"{self.bytes / 1e6:,.1f} MB in {self.shards:,} shard{'s' * (self.shards != 1)}"
         ]
+        if self.appended or self.already_packed:
+            lines.append(
+                f"Items appended: {self.appended:,}. Already in the pack: {self.already_packed:,}"
+            )
         if self.kept_shards:
             lines.append(f"Shards kept from an earlier run: {self.kept_shards:,}")
         if self.stale_frame_counts:

@@ -24,7 +24,7 @@ from torchdata_kit.pack.index import WrittenArrays, storage_table, with_later_sh
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 from torchdata_kit.storage.reading import MAX_ITEM_BYTES
-from torchdata_kit.tensors import narrowest_integer, to_numpy
+from torchdata_kit.tensors import is_tensor, narrowest_integer, to_numpy
 
 Arrays = dict[str, NDArray[Any]]
 _Entry = tuple[NDArray[Any], float, float]
@@ -131,6 +131,13 @@ class ShardWriter:
         elif not file.is_at(self._folder / file.name):
             write(self._folder / file.name, *pieces)
         return file
+
+
+def is_array_value(value: object) -> bool:
+    """Whether a record's value is stored as an array, and not in a column."""
+    if isinstance(value, np.ndarray):
+        return value.ndim > 0 and value.dtype.kind in "biuf"
+    return is_tensor(value) and value.ndim > 0
 
 
 def checked_arrays(arrays: Mapping[str, Any], where: object) -> Arrays:

@@ -24,7 +24,7 @@ Clip_co = TypeVar("Clip_co", covariant=True)
 _FIRST_TASK_BYTES = 1 << 20
 _TASKS_PER_SIZE = 8
 _CLIPS_PER_LOAD = 32
-_RECEIPT_VERSION = 2
+_RECEIPT_VERSION = 3
 
 
 class Loader(Protocol[Clip_contra]):
@@ -52,7 +52,12 @@ class ClipStream(Protocol[Clip_co]):
 
 
 class AudioArrays(Arrays):
-    """The arrays of a decoded clip, with its length and what the decoder found suspect."""
+    """The arrays of a decoded clip, with its length and what the decoder found suspect.
+
+    ``key`` is what ``KnownClips`` will know the clip by, once it has been worked out.
+    """
+
+    key: str | None = None
 
     def __init__(self, arrays: Arrays, seconds: float, warnings: Sequence[str]) -> None:
         super().__init__(arrays)
@@ -63,12 +68,13 @@ class AudioArrays(Arrays):
 class Outcome:
     """What became of a task's clips.
 
-    ``seconds`` has each clip's length, or NaN if it was not decoded. ``faults`` has the cause for
-    each that was skipped. ``rows`` is the table that a stream returned.
+    ``seconds`` has each clip's length, or NaN if it was not decoded, and ``keys`` its key if any.
+    ``faults`` has the cause for each that was skipped. ``rows`` is what a stream returned.
     """
 
     stored: Stored
     seconds: list[float] = field(default_factory=list)
+    keys: list[str | None] = field(default_factory=list)
     faults: dict[int, str] = field(default_factory=dict)
     warnings: dict[int, Sequence[str]] = field(default_factory=dict)
     rows: pa.Table | None = None
@@ -141,6 +147,7 @@ class StoreClips(Generic[Clip]):
             for clip, loaded in zip(some, self.loader.load(some), strict=True):
                 number = len(outcome.seconds)
                 outcome.seconds.append(loaded.seconds if isinstance(loaded, AudioArrays) else nan)
+                outcome.keys.append(loaded.key if isinstance(loaded, AudioArrays) else None)
                 if isinstance(loaded, AudioArrays) and loaded.warnings:
                     outcome.warnings[number] = loaded.warnings
                 if not isinstance(loaded, DataError):
@@ -160,6 +167,7 @@ def _to_bytes(outcome: Outcome) -> bytes:
         "fields": {name: asdict(each) for name, each in stored.fields.items()},
         "shards": [{name: asdict(file) for name, file in each.items()} for each in stored.shards],
         "seconds": outcome.seconds,
+        "keys": outcome.keys,
         "faults": outcome.faults,
         "warnings": outcome.warnings,
     }
@@ -180,6 +188,7 @@ def _parse_outcome(data: bytes) -> Outcome:
     return Outcome(
         Stored(fields, shards, [table.replace_schema_metadata()]),
         facts["seconds"],
+        facts["keys"],
         {int(number): cause for number, cause in facts["faults"].items()},
         {int(number): texts for number, texts in facts["warnings"].items()},
         pa.ipc.open_stream(file).read_all() if file.tell() < len(data) else None,

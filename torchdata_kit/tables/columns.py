@@ -46,6 +46,8 @@ def from_values(values: Any) -> pa.ChunkedArray:
     """A column of Python values. Values of mixed types become text."""
     try:
         array = pa.array(values, from_pandas=True)
+    except MemoryError:  # Arrow's is also an ArrowException, but says nothing about the values.
+        raise
     except (pa.ArrowException, OverflowError, TypeError):
         array = pa.array(map(_spelling, values), TEXT)
     return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
@@ -55,6 +57,8 @@ def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     """A column as strings, with ``""`` for a missing value."""
     try:
         column = column.cast(TEXT)
+    except MemoryError:
+        raise
     except pa.ArrowException:
         column = pa.chunked_array([pa.array(map(_spelling, column.to_pylist()), TEXT)])
     return column.fill_null("") if column.null_count else column
@@ -147,6 +151,8 @@ def concatenate(tables: Sequence[pa.Table], *, mixed_as_text: bool = True) -> pa
         ]
         try:
             joined[name] = pa.concat_tables(parts, promote_options="permissive")[name]
+        except MemoryError:
+            raise
         except pa.ArrowException as error:
             if not mixed_as_text:
                 raise DataError(f"A column has values of different types: {error}.") from None

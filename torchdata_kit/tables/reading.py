@@ -178,6 +178,8 @@ def _from_parquet(data: bytes, where: str) -> Table:
         table = pyarrow.parquet.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
         table.validate(full=True)
         index = [name for name in table.column_names if name.startswith("__index_level_")]
+    except MemoryError:  # Arrow's is also an ArrowException, but says nothing about the file.
+        raise
     except (pa.ArrowException, OSError, ValueError) as error:
         raise DataError(f"{where} is not a readable Parquet file: {error}") from None
     return Table(table.drop_columns(index), where)

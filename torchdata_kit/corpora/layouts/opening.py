@@ -23,7 +23,7 @@ class RangeFile(io.RawIOBase):
         """Turn a library's ``errors`` into a ``DataError``, unless the storage caused them."""
         try:
             yield
-        except DataError:
+        except (DataError, MemoryError):  # Arrow's MemoryError is also one of its own errors.
             raise
         except errors as error:
             if self._failure:
