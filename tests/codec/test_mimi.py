@@ -1,14 +1,23 @@
 """The real Mimi and a real tokenizer, which are downloaded. Run with TORCHDATA_KIT_MIMI=1."""
 
 import os
+import shutil
 
 import numpy as np
 import pytest
+import soundfile
 import transformers
 
+from examples import train_lm
+from tests import reference
 from tests.codec.models import own_pass
+from torchdata_kit import CodecConfig, CodecMaskDataset, Pack, mel_spectrogram
+from torchdata_kit.audio.decoding import read_wave
+from torchdata_kit.cli import main
+from torchdata_kit.codec import parse_sequence
 from torchdata_kit.codec.pretrained import PretrainedCodec
 from torchdata_kit.codec.tokenizing import Tokenizer
+from torchdata_kit.storage.location import Location
 
 pytestmark = [
     pytest.mark.mimi,
@@ -31,6 +40,47 @@ def test_codes_are_mimis_own_and_decode_to_its_wave():
         own_codes, own_wave = own_pass(model, wave, num_quantizers=8)
         np.testing.assert_array_equal(codes, own_codes)
         np.testing.assert_allclose(codec.decode(codes)[: len(wave)], own_wave, atol=1e-5)
+
+
+@pytest.fixture(params=["generated", "real"])
+def speech(request, tmp_path):
+    """Three short clips, laid out as LJSpeech is."""
+    (wavs := tmp_path / "speech/wavs").mkdir(parents=True)
+    for number, name in enumerate(["LJ001-0002", "LJ001-0008", "LJ001-0013"]):
+        if request.param == "real":
+            shutil.copy(reference.path(f"data/speech/wavs/{name}.flac"), wavs)
+        else:
+            soundfile.write(wavs / f"{name}.flac", hum(110 * 1.5**number, 40_000), 22_050)
+    lines = [f"{file.stem}|Hello world|Hello world\n" for file in sorted(wavs.iterdir())]
+    (wavs.parent / "metadata.csv").write_text("".join(lines))
+    return wavs.parent
+
+
+def mel_distance(wave, other):
+    length = min(len(wave), len(other))
+    one, two = (mel_spectrogram(each[:length], 24000, "hifigan") for each in (wave, other))
+    return np.abs(one - two).mean()
+
+
+def test_one_command_packs_mimis_own_codes_and_a_masked_item_is_its_own_audio(speech, tmp_path):
+    options = "--encoder kyutai/mimi --n-codebooks 8 --device cpu --tokenizer distilbert/distilgpt2"
+    dest = str(tmp_path / "pack")
+    assert main(["pack", "codec", str(speech), dest, *options.split()]) == 0
+    waves = [read_wave(Location.of(file), None, 24000) for file in sorted(speech.glob("wavs/*"))]
+    model = transformers.MimiModel.from_pretrained("kyutai/mimi")
+    for item, wave in zip(Pack(dest), waves, strict=True):
+        np.testing.assert_array_equal(item["codes"], own_pass(model, wave, num_quantizers=8)[0])
+        assert item["text"].tolist() == [15496, 995]
+
+    config, codec = CodecConfig.from_pack(dest), train_lm.load_codec("kyutai/mimi", 8)
+    dataset = CodecMaskDataset(dest, "train", config)
+    batch = dataset.collate([dataset[number] for number in range(3)])
+    for number, (y, length) in enumerate(zip(batch["y"], batch["y_lens"], strict=True)):
+        codes, spans = parse_sequence(y[:, :length], config)
+        decoded = codec.decode(codes).numpy()
+        distances = [mel_distance(decoded, wave) for wave in waves]
+        assert spans
+        assert distances.pop(number) < min(distances)
 
 
 def test_a_hub_tokenizer_gives_its_own_ids():

@@ -172,6 +172,12 @@ def test_a_known_id_whose_file_is_gone_is_a_bad_item(tmp_path):
     assert (report.items, report.already_packed, len(report.skipped)) == (2, 1, 1)
 
 
+def test_a_mel_pack_with_codes_beside_its_mels_knows_a_clip_by_its_mel(tmp_path):
+    records = [{"id": n, "mel": mel(n, 0), "codes": codes(n, 0)} for n in range(3)]
+    pack_mels(records[:2], tmp_path / "pack")
+    assert pack_mels(records, tmp_path / "pack", append=True).already_packed == 2
+
+
 def test_a_pack_without_keys_knows_audio_by_its_mels(tmp_path):
     pack_mels(audio_records(None, range(2), 0), tmp_path / "pack", recipe="hifigan")
     report = pack_mels(write_speech(tmp_path / "speech", range(3)), tmp_path / "pack", append=True)

@@ -146,3 +146,13 @@ def test_sources_must_be_a_list_of_finished_packs(parts, tmp_path):
     (parts[1] / "pack.json").unlink()
     with pytest.raises(DataError, match=r"part1.*unfinished"):
         merge_packs(parts, tmp_path / "all")
+
+
+def test_positions_run_on_across_spellings_of_a_split(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchdata_kit.pack.rows.split_name", str)  # As older packs were written.
+    for split in ("Val", "validation"):
+        records = [{"id": f"{split}{n}", "codes": [[n]], "split": split} for n in range(2)]
+        pack_codec(records, tmp_path / split)
+    monkeypatch.undo()
+    merge_packs([tmp_path / "Val", tmp_path / "validation"], tmp_path / "all")
+    assert Pack(tmp_path / "all").index["pack.position"].tolist() == [0, 1, 2, 3]

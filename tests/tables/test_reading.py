@@ -4,12 +4,14 @@ import json
 import tracemalloc
 
 import pandas as pd
+import pyarrow as pa
 import pyarrow.json
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torchdata_kit import DataError
+from torchdata_kit import AudioCorpus, DataError
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 from torchdata_kit.tables.reading import read_table
@@ -234,3 +236,16 @@ def test_a_null_line_is_refused_even_if_arrow_takes_it_for_a_row(monkeypatch, li
     monkeypatch.setattr(pyarrow.json, "read_json", as_arrow_15)
     with pytest.raises(DataError, match="line 301: each line must be one JSON object"):
         read('{"mel_path": "a"}\n' * 300 + line)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda file: read_table(Location.of(file)), lambda file: AudioCorpus(file).table]
+)
+def test_running_out_of_memory_is_not_called_damage(tmp_path, monkeypatch, read):
+    def fail(*arguments, **options):
+        raise pa.ArrowMemoryError("malloc of size 64 failed")
+
+    pyarrow.parquet.write_table(pa.table({"audio_path": ["a.wav"]}), tmp_path / "m.parquet")
+    monkeypatch.setattr(pyarrow.parquet.ParquetFile, "__init__", fail)
+    with pytest.raises(MemoryError):
+        read(tmp_path / "m.parquet")

@@ -117,4 +117,5 @@ def _key(clip: Clip, place: Location) -> str | None:
 def _part_key(file_key: str, clip: Clip) -> str:
     if clip.segment is None and not clip.channels:
         return file_key
-    return segment_key(file_key, *(clip.segment or (0, math.inf)), clip.channels)
+    offset, duration = clip.segment or (0, math.inf)
+    return segment_key(file_key, offset, duration, clip.channels)

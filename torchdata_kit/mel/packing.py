@@ -147,15 +147,8 @@ def _loader(corpus: Corpus, recipe: MelRecipe | None, dtype: str) -> _StoredMels
 def _store_records(
     job: PackJob, reader: MelRecords, records: Iterable[Any], recipe: MelRecipe | None, dtype: str
 ) -> tuple[pa.Table, Ints]:
-    def as_stored(id: str, record: Mapping[str, Any]) -> Arrays | DataError:
-        clip = reader.clip_of(record, f"Record {id!r}")
-        convert = partial(_record_as_stored, MelExpectation.of(recipe, []), dtype)
-        return Converted(RecordLoader(), convert).load([clip])[0]
-
-    def is_packed(id: str, record: Mapping[str, Any]) -> bool:
-        return job.has(id, None, partial(as_stored, id, record))
-
-    clips = reader.clips(records, job.report, is_packed if job.fields else None)
+    any_bands = MelExpectation.of(recipe, [])
+    clips = reader.new_clips(records, job, partial(_record_as_stored, any_bands, dtype))
     sample = list(islice(clips, SAMPLE_CLIPS))
     shapes = [clip.arrays["mel"].shape for clip in sample if "mel" in clip.arrays]
     convert = partial(_record_as_stored, MelExpectation.of(recipe, shapes), dtype)

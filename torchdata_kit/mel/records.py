@@ -1,7 +1,7 @@
 """What the keys of a record with a mel, or with audio, mean."""
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
@@ -10,10 +10,12 @@ import pyarrow as pa
 
 from torchdata_kit.audio.waves import as_float
 from torchdata_kit.corpora.item_columns import CAPTIONS, STRUCT_CAPTIONS, item_rows
-from torchdata_kit.corpora.records import RecordClip, RecordReader
+from torchdata_kit.corpora.listing import Converted
+from torchdata_kit.corpora.records import RecordClip, RecordLoader, RecordReader
 from torchdata_kit.errors import DataError
 from torchdata_kit.mel import npy
-from torchdata_kit.pack.shards import checked_arrays
+from torchdata_kit.pack.job import PackJob
+from torchdata_kit.pack.shards import Arrays, checked_arrays
 from torchdata_kit.tensors import Ints
 
 
@@ -37,9 +39,19 @@ class MelRecords(RecordReader):
             raise DataError(f"Record {name!r} has no split, but others do. Give it one.")
         return item_rows(rows, rows["id"])
 
-    def clip_of(self, record: Mapping[str, Any], name: str) -> RecordClip:
-        """A record's mel or audio alone."""
-        return self._clip(record, {}, name)
+    def new_clips(
+        self, records: Iterable[Any], job: PackJob, convert: Callable[[Arrays, str], Arrays]
+    ) -> Iterator[RecordClip]:
+        """``clips``, less those that the job's pack has. ``convert`` makes what would be stored."""
+
+        def is_packed(id: str, record: Mapping[str, Any]) -> bool:
+            def as_stored() -> Arrays | DataError:
+                clip = self._clip(record, {}, f"Record {id!r}")
+                return Converted(RecordLoader(), convert).load([clip])[0]
+
+            return job.has(id, None, as_stored)
+
+        return self.clips(records, job.report, is_packed if job.fields else None)
 
     def _row(
         self, record: Mapping[str, Any], columns: dict[str, Any], number: int

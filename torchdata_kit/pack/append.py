@@ -60,9 +60,12 @@ class Appender:
             self._check_alike(settings(kind, self._completed(metadata)), theirs, ConfigError)
             self._extended_vocab(metadata.get("vocab", {}))
 
-    def known_clips(self, array: str) -> KnownClips | None:
-        """What the pack has, if one stands. ``array`` is the clip's own, such as ``"codes"``."""
-        return None if self._pack is None else KnownClips(self._pack, array, self.folder)
+    def known_clips(self, array: str | None = None) -> KnownClips | None:
+        """What the pack has, if one stands. The clip's ``array`` is by default that of its kind."""
+        if self._pack is None:
+            return None
+        kind = self._pack.header.kind
+        return KnownClips(self._pack, array or ("codes" if kind == "codec" else kind), self.folder)
 
     def watching_rivals(self) -> AbstractContextManager[None]:
         """See ``Destination.watching_rivals``."""

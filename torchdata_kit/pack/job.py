@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from torchdata_kit.errors import ConfigError, DataError, require_choice, with_advice
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.append import Appender
-from torchdata_kit.pack.arrays import CLIP_ARRAYS
 from torchdata_kit.pack.destination import Destination
 from torchdata_kit.pack.format import Field
 from torchdata_kit.pack.index import build_index, stored_shapes
@@ -92,13 +91,15 @@ class PackJob:
 
         ``load`` gives the clip's arrays as they would be stored. See ``KnownClips.has``.
         """
+        if (known := self._known) is None:
+            return False
 
         def array() -> NDArray[Any]:
             if isinstance(arrays := load(), DataError):
                 raise arrays
-            return arrays[self._clip_array]
+            return arrays[known.array]
 
-        is_packed = self._known is not None and self._known.has(id, key, array)
+        is_packed = known.has(id, key, array)
         self._already_packed += is_packed
         return is_packed
 
@@ -250,15 +251,9 @@ class PackJob:
             report = report_on(self.folder, header, index)
         return replace(report, kept_shards=self._kept_shards, skipped=self._skipped)
 
-    @property
-    def _clip_array(self) -> str:
-        return next(name for name in CLIP_ARRAYS if name in self.fields)
-
     @cached_property
     def _known(self) -> KnownClips | None:
-        if self._appender is None or not self.fields:
-            return None
-        return self._appender.known_clips(self._clip_array)
+        return self._appender.known_clips() if self._appender else None
 
     def _outcomes(
         self,

@@ -48,6 +48,7 @@ class KnownClips:
         """``array`` names the one that is the clip, such as ``"codes"``."""
         table, order = index.table, pc.sort_indices(index.table["id"])
         keys = table[CLIP_KEY] if CLIP_KEY in table.column_names else pa.nulls(len(table))
+        self.array = array
         self._ids, self._keys = table["id"].take(order), keys.take(order)
         self._places = index.places(array)[order.to_numpy()]
         self._dtypes = [shard[array].stored_dtype for shard in index.header.shards]
