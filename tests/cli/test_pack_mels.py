@@ -44,3 +44,11 @@ def test_a_scheduler_gives_the_same_pack(tmp_path, dask_client):
     assert pack(manifest, tmp_path / "here") == 0
     assert pack(manifest, tmp_path / "there", "--scheduler", dask_client.scheduler.address) == 0
     assert contents(tmp_path / "here") == contents(tmp_path / "there")
+
+
+def test_append_adds_what_the_pack_lacks(tmp_path, capsys):
+    put(tmp_path / "audio", {"a.wav": sound(make_wave(0))})
+    assert pack(tmp_path / "audio", tmp_path / "pack", "--recipe", "whisper") == 0
+    put(tmp_path / "audio", {"b.wav": sound(make_wave(1))})
+    assert pack(tmp_path / "audio", tmp_path / "pack", "--append") == 0
+    assert "Items appended: 1. Already in the pack: 1" in capsys.readouterr().out

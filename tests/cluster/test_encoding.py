@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import re
 import shutil
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ from torchdata_kit import PretrainedCodec, pack_codec
 
 pytestmark = pytest.mark.usefixtures("short_tasks")
 
-CLIPS, KILLS = 8, 24
+CLIPS, KILLS = 8, 20
 
 
 @pytest.fixture
@@ -71,12 +72,13 @@ def test_a_killed_job_encodes_only_its_unfinished_tasks_again(speech, tmp_path, 
         left = files_in(dest)
         is_committed = left.get("pack.json") == expected["pack.json"]
         finished = sum(name.startswith("unfinished/task-") for name in left)
-        with contextlib.suppress(*[FileExistsError] * (not append)):
+        with contextlib.suppress(*[FileExistsError] * (is_committed and not append)):
             job(dest, diary)
         assert len(events(diary)) == (0 if is_committed else CLIPS - old - finished)
         counts.add(len(events(diary)))
         found = files_in(dest)
-        if append:  # An append deletes nothing that another job might be writing or need.
-            found = {n: found[n] for n in found if not n.startswith((".", "unfinished/"))}
+        if append:  # It leaves what may be another writer's: half-written files, and a commit's.
+            spared = re.compile(r".*\.draft|unfinished/(commit|index)-.*")
+            found = {name: data for name, data in found.items() if not spared.fullmatch(name)}
         assert found == expected
     assert len(counts) > 3

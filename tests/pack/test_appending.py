@@ -178,6 +178,19 @@ def test_a_mel_pack_with_codes_beside_its_mels_knows_a_clip_by_its_mel(tmp_path)
     assert pack_mels(records, tmp_path / "pack", append=True).already_packed == 2
 
 
+def test_a_pack_that_takes_validation_from_train_keeps_doing_so(tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    audio(corpus / "train", range(2), 0)
+    audio(corpus / "test", [2], 0)
+    pack_mels(corpus, tmp_path / "pack", recipe="hifigan")
+    audio(corpus / "train", [0, 1, 3], 0)
+    assert pack_mels(corpus, tmp_path / "pack", append=True).splits["train"] == 3
+    assert Pack(tmp_path / "pack").metadata["validation_from_train"]
+    audio(corpus / "validation", [4], 0)
+    with pytest.raises(DataError, match="takes its validation items from train"):
+        pack_mels(corpus, tmp_path / "pack", append=True)
+
+
 def test_a_pack_without_keys_knows_audio_by_its_mels(tmp_path):
     pack_mels(audio_records(None, range(2), 0), tmp_path / "pack", recipe="hifigan")
     report = pack_mels(write_speech(tmp_path / "speech", range(3)), tmp_path / "pack", append=True)

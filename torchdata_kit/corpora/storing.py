@@ -28,6 +28,7 @@ from torchdata_kit.corpora.suspicions import clip_warnings, split_warnings
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.job import PackJob, check_apart
 from torchdata_kit.pack.known_clips import CLIP_KEY
+from torchdata_kit.pack.rows import rows_of_split
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.tasks import AudioArrays, Loader, divide
 from torchdata_kit.storage.location import Location
@@ -136,6 +137,11 @@ def store_corpus(
         *split_warnings(rows["split"]),
         *clip_warnings(rows, clips, job.seconds(), job.warnings),
     )
+    if job.metadata.get(VALIDATION_FROM_TRAIN) and len(rows_of_split(rows["split"], "validation")):
+        raise DataError(
+            f"{job.folder} takes its validation items from train, so the new ones of the split "
+            "'validation' would never be read. Pack everything again, with overwrite=True."
+        )
     for place, name in enumerate(rows.column_names):
         if name in PATHS and rows[name].type in (pa.string(), pa.large_string()):
             rows = rows.set_column(place, name, without_secrets(rows[name].combine_chunks()))

@@ -50,7 +50,7 @@ class Destination:
     def __init__(self, folder: Location, overwrite: bool) -> None:
         self.folder, self._work = folder, folder / UNFINISHED
         self._overwrite = overwrite
-        self._base = self._standing()
+        self._base = found = self._standing()
         self._refuse_foreign()
         claims = self._claims()
         if self._claim.name in claims and (theirs := _read(self._claim)) is not None:
@@ -61,7 +61,7 @@ class Destination:
         if self._base is None or overwrite:
             return
         # With a claim still lying there, this may be the rerun of a job killed in its last moment.
-        if self._tidy_after_joining(self._base) or not claims:
+        if (found == self._base and self._tidy_after_joining(self._base)) or not claims:
             raise self._taken()
 
     def commit(
