@@ -29,6 +29,7 @@ from torchdata_kit.batching.ragged_batch import RaggedBatch
 from torchdata_kit.batching.ranks import warn_on_first_rank
 from torchdata_kit.batching.reading import BatchReader
 from torchdata_kit.batching.selection import Selection, chosen_items, selected_rows
+from torchdata_kit.batching.shard_files import ShardFiles
 from torchdata_kit.batching.source import Source
 from torchdata_kit.batching.transforms import RecordFunctions
 from torchdata_kit.errors import ConfigError, DataError, require_int
@@ -88,6 +89,11 @@ class BatchedDataset(Dataset[Item], ABC):
         """Each item's position in the list of sources."""
         return read_only(self._selection.groups)
 
+    @property
+    def shards(self) -> Ints:
+        """Each item's shard, numbered over all sources, for the sampler's ``shards=``."""
+        return self._shard_files.of_items(self._selection)
+
     @cached_property
     def ids(self) -> Sequence[str]:
         """Each item's id."""
@@ -115,6 +121,10 @@ class BatchedDataset(Dataset[Item], ABC):
         evaluation = self.select(np.ones(len(self), bool))
         evaluation._is_training = False
         return evaluation
+
+    def prefetch(self) -> None:
+        """Download the shards of these items into the cache. Only remote packs have any."""
+        self._shard_files.fill_cache(np.flatnonzero(np.bincount(self.shards)).tolist())
 
     def __len__(self) -> int:
         return len(self._selection)
@@ -202,6 +212,8 @@ class BatchedDataset(Dataset[Item], ABC):
         items = np.fromiter(map(operator.index, indices), np.int64, len(indices))
         if not len(items):
             raise ConfigError("A batch needs at least one index.")
+        if window := getattr(indices[0], "window", None):
+            self._shard_files.enter(window)
         epoch_key = epoch_keys(indices, self._is_training)
         batch, keys = self._reader.read(self._selection, items, epoch_key)
         if not len(keys):
@@ -238,6 +250,11 @@ class BatchedDataset(Dataset[Item], ABC):
         )
 
     @cached_property
+    def _shard_files(self) -> ShardFiles:
+        columns = None if self._reader.functions else self._reader.columns
+        return ShardFiles(self._selection.sources, columns)
+
+    @cached_property
     def _stand_ins(self) -> StandIns:
         return StandIns(self.lengths)
 
@@ -247,6 +264,11 @@ def read_only(values: NDArray[Any]) -> NDArray[Any]:
     view = values.view()
     view.flags.writeable = False
     return view
+
+
+def shard_files_of(dataset: BatchedDataset) -> ShardFiles:
+    """The files behind ``dataset.shards``, for the loader that fetches them ahead."""
+    return dataset._shard_files
 
 
 def fingerprints_of(dataset: BatchedDataset) -> Fingerprints:

@@ -4,13 +4,25 @@ A DataLoader sends its workers nothing but indices, and persistent workers never
 ``set_epoch``. So the epoch travels inside each index, which is an ``int`` to any other dataset.
 
 The training process makes and pickles every index, so both must be cheap. The epoch is therefore
-an attribute of an index's class, and a batch is pickled as plain numbers with one epoch.
+an attribute of an index's class, and a batch is pickled as plain numbers with one epoch. The window
+of shards that a batch is drawn from travels in the same way.
 """
 
 import struct
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
+
+
+class ActiveWindow(NamedTuple):
+    """The shards that a machine reads at one step.
+
+    With the first batch that a sampler hands out by itself, ``check_for`` is its ``window=``. So a
+    cache that is too small for that gets one warning, however often the workers are started.
+    """
+
+    shards: tuple[int, ...]
+    check_for: int | None = None
 
 
 class EpochIndex(int):
@@ -18,6 +30,7 @@ class EpochIndex(int):
 
     epoch: int = 0
     repeat: int = 0
+    window: ActiveWindow | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _epoch_index, (int(self), self.epoch, self.repeat)
@@ -31,13 +44,16 @@ class _IndexBatch(list[int]):
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         first = self[0] if self else None
         if isinstance(first, EpochIndex) and len(set(map(type, self))) == 1:
-            return _unpack_batch, (struct.pack(f"<{len(self)}q", *self), first.epoch, first.repeat)
+            numbers = struct.pack(f"<{len(self)}q", *self)
+            return _unpack_batch, (numbers, first.epoch, first.repeat, first.window)
         return list, (list(self),)
 
 
-def index_batch(indices: Iterable[int], epoch: int, repeat: int = 0) -> list[int]:
-    """Tag a batch of indices with one epoch and one repeat number."""
-    return _IndexBatch(map(_index_class(epoch, repeat), indices))
+def index_batch(
+    indices: Iterable[int], epoch: int, repeat: int = 0, window: ActiveWindow | None = None
+) -> list[int]:
+    """Tag a batch of indices with one epoch, one repeat number and one window."""
+    return _IndexBatch(map(_index_class(epoch, repeat, window), indices))
 
 
 def epoch_indices(
@@ -50,14 +66,16 @@ def epoch_indices(
     return [_epoch_index(index, epoch, repeat) for index, repeat in pairs]
 
 
-def _unpack_batch(numbers: bytes, epoch: int, repeat: int) -> list[int]:
-    return index_batch(struct.unpack(f"<{len(numbers) // 8}q", numbers), epoch, repeat)
+def _unpack_batch(
+    numbers: bytes, epoch: int, repeat: int, window: ActiveWindow | None
+) -> list[int]:
+    return index_batch(struct.unpack(f"<{len(numbers) // 8}q", numbers), epoch, repeat, window)
 
 
 def _epoch_index(index: int, epoch: int, repeat: int) -> EpochIndex:
-    return _index_class(epoch, repeat)(index)
+    return _index_class(epoch, repeat, None)(index)
 
 
 @lru_cache(maxsize=1024)
-def _index_class(epoch: int, repeat: int) -> type[EpochIndex]:
-    return type("EpochIndex", (EpochIndex,), {"epoch": epoch, "repeat": repeat})
+def _index_class(epoch: int, repeat: int, window: ActiveWindow | None) -> type[EpochIndex]:
+    return type("EpochIndex", (EpochIndex,), {"epoch": epoch, "repeat": repeat, "window": window})

@@ -8,14 +8,18 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 
-def warn_on_first_rank(message: str) -> None:
-    """Warn at the user's own line, unless this is a further rank or a DataLoader's worker."""
+def warn_on_first_rank(message: str, *, in_first_worker: bool = False) -> None:
+    """Warn at the user's own line, unless this is a further rank or a DataLoader's worker.
+
+    ``in_first_worker`` is for what only a worker may get to see.
+    """
     if dist.is_available() and dist.is_initialized():
         rank = str(dist.get_rank())
     else:  # Launchers set these before anyone has joined a process group.
         names = ("RANK", "SLURM_PROCID", "LOCAL_RANK")
         rank = next((os.environ[name] for name in names if name in os.environ), "0")
-    if rank != "0" or get_worker_info() is not None:
+    worker = get_worker_info()
+    if rank != "0" or (worker and not (in_first_worker and worker.id == 0)):
         return
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("torchdata_kit."):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torchdata_kit.batching.columns import without_null_numbers
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record, Records
 from torchdata_kit.errors import DataError
-from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.index import SHARD, PackIndex
 from torchdata_kit.pack.ragged import Order
 from torchdata_kit.pack.rows import rows_of_split
 from torchdata_kit.pack.shards import Arrays
@@ -22,6 +22,8 @@ from torchdata_kit.tensors import Ints, compact
 
 Report = Callable[[int, str], None]
 """Hears of a bad item's row and the cause. It raises, unless bad items are skipped."""
+
+_LOOSE_ROWS_PER_SHARD = 512
 
 
 class Source(ABC):
@@ -39,9 +41,11 @@ class Source(ABC):
         further_arrays: the other arrays, which ``columns=`` can name.
         notes: what else a dataset's ``repr`` should say.
         digest: tells this source from others, even from one with the same ids.
+        store: what reads its shards, if it is a pack.
     """
 
     main_arrays: ClassVar[Mapping[str, Order]]
+    store: ShardStore | None = None
 
     def __init__(self, name: str, table: pa.Table, positions: NDArray[Any] | None = None) -> None:
         self.name = self.digest = name
@@ -56,6 +60,15 @@ class Source(ABC):
     def column_names(self) -> list[str]:
         """All that ``columns=`` can name."""
         return [*self.table.column_names, *self.further_arrays]
+
+    @property
+    def shard_count(self) -> int:
+        """How many numbers ``shards`` can give."""
+        return -(-len(self.table) // _LOOSE_ROWS_PER_SHARD)
+
+    def shards(self, rows: Ints) -> NDArray[Any]:
+        """The shard of each of these rows. Of loose files, a run of rows counts as one."""
+        return rows // _LOOSE_ROWS_PER_SHARD
 
     def describe(self, row: int) -> str:
         """The source and the id of a row, for a message."""
@@ -114,14 +127,22 @@ class PackSource(Source):
     """
 
     needs_scan: NDArray[np.bool_]
+    store: ShardStore
 
     def __init__(self, name: str, table: pa.Table, index: PackIndex, store: ShardStore) -> None:
         super().__init__(name, table, index.positions)
         self.digest = index.header.index.digest
-        self._store, self._fields = store, index.header.fields
+        self.store, self._fields = store, index.header.fields
         self._places = {name: index.places(name) for name in self._fields}
         self._stored_main = [name for name in self.main_arrays if name in self._fields]
         self.further_arrays = tuple(name for name in self._fields if name not in self.main_arrays)
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.store.header.shards)
+
+    def shards(self, rows: Ints) -> NDArray[Any]:
+        return np.asarray(self._places[self._stored_main[0]][rows, SHARD])
 
     def known_bad_items(self) -> int:
         return int(self.needs_scan[self.rows].sum())
@@ -160,7 +181,7 @@ class PackSource(Source):
 
     def _read_unchecked(self, rows: Ints, columns: Sequence[str]) -> RaggedBatch:
         names = self._stored_main + [name for name in columns if name in self.further_arrays]
-        arrays = self._store.read({name: self._places[name].take(rows, 0) for name in names})
+        arrays = self.store.read({name: self._places[name].take(rows, 0) for name in names})
         values = {
             name: [view.astype(self._fields[name].dtype) for view in arrays.pop(name).views()]
             if name in self.further_arrays

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchdata_kit.tensors import Ints
@@ -44,8 +45,12 @@ class Buffer(bytes):
     @classmethod
     def of(cls, values: NDArray[Any]) -> "Buffer":
         """The buffer of an array, which is copied only if it is not flat, aligned and native."""
-        values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
-        address = values.__array_interface__["data"][0]
+        flags = values.flags
+        if not (
+            values.ndim == 1 and flags.c_contiguous and flags.aligned and values.dtype.isnative
+        ):
+            values = np.require(values, values.dtype.newbyteorder("="), ["C", "A"]).reshape(-1)
+        address = pa.py_buffer(values).address
         buffer = cls(struct.pack("3q", address, values.size, _TYPE_NUMBERS[values.dtype]))
         buffer.values = values
         return buffer

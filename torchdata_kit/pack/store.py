@@ -1,115 +1,188 @@
 """The shard store: from the places that an index gives to buffers that hold those arrays.
 
-A local file is memory-mapped. A remote one is copied into the cache and mapped from there. If the
-cache has no room for it, each item is fetched by a range request.
+A remote file is first copied into the cache. An item is then read in one of three ways:
+
+    from a map          if its file has proved to be in memory, or belongs to the current window
+    by a plain read     otherwise, or past the process's cap on maps. Unlike a map, which reads
+                        ahead, this takes no more from the disk than the item's own pages
+    by a range request  if the file is remote and the cache has no room for it
 """
 
+import contextlib
+import math
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torchdata_kit.errors import ConfigError, DataError
+from torchdata_kit.pack import ragged
 from torchdata_kit.pack.format import VALUES_START, Header, ShardFile
 from torchdata_kit.pack.index import CRC32, OFFSET, SHAPE, SHARD
 from torchdata_kit.pack.ragged import Buffer, Ragged
 from torchdata_kit.storage.cache.copies import Cache, cached_file
 from torchdata_kit.storage.location import Location
-from torchdata_kit.storage.mapping import map_file
+from torchdata_kit.storage.mapping import can_map, map_file, read_ahead, read_pieces
 from torchdata_kit.storage.reading import read_ranges
 from torchdata_kit.storage.requests import concurrently
+
+T = TypeVar("T")
 
 Places = Mapping[str, NDArray[Any]]
 """For each array's name, some rows of ``PackIndex.places``."""
 
-# Linux allows a process 65,530 maps by default, and a dataset may join several packs.
-_MAX_MAPS = 4096
+# A file is mapped once this many of its items in a row were found in memory.
+_WARM_READS = 32
+
+
+@dataclass(slots=True)
+class _LocalFile:
+    """A shard's file on this machine: the pack's own, or a verified copy in the cache."""
+
+    path: str
+    dtype: np.dtype[Any]
+    warm_reads: int = 0
 
 
 class ShardStore:
     """Reads the arrays of one pack, and owns the maps of its files.
 
     With ``verify``, every array is compared with its CRC-32, as one that is fetched always is.
-    To keep shards somewhere else, a subclass overrides ``_open``.
     """
 
     def __init__(
         self, folder: Location, header: Header, cache: Cache | None, verify: bool = False
     ) -> None:
-        self._folder, self._header, self._verifies = folder, header, verify
-        self._cache = None if folder.is_local else checked_cache(cache)
+        self.header, self.cache, self.is_remote = header, checked_cache(cache), not folder.is_local
+        self._folder, self._verifies = folder, verify
         self._maps: dict[str, dict[int, Buffer]] = {name: {} for name in header.fields}
+        self._local: dict[str, dict[int, _LocalFile]] = {name: {} for name in header.fields}
+        self._window: Collection[int] = ()
 
     def read(self, places: Places) -> dict[str, Ragged]:
         """The arrays at these places. A damaged pack is a ``DataError``."""
         try:
             arrays = {name: self._mapped(name, rows) for name, rows in places.items()}
         except KeyError:
-            arrays = self._open_and_read(places)
+            arrays = self._read_unmapped(places)
         for name in arrays if self._verifies else ():
             for place, view in zip(places[name].tolist(), arrays[name].views(), strict=True):
                 self._verify(name, place, view.ravel(arrays[name].order).data)
         return arrays
 
+    def enter_window(self, shards: Collection[int]) -> None:
+        """Expect reads from all over these shards, and drop the maps of all others."""
+        self._window = shards
+        self._maps, self._local = (_only(shards, each) for each in (self._maps, self._local))
+
+    def prefetch(self, file: ShardFile, *, into_memory: bool) -> bool:
+        """Bring a file to this machine, and say whether there was room. Any thread may call it."""
+        path = self._local_path(file)
+        if path and into_memory:
+            with contextlib.suppress(FileNotFoundError):  # Its reader will say so, or get it again.
+                read_ahead(path)
+        return path is not None
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_maps": {name: {} for name in self._maps}}
+        closed = {"_maps": _only((), self._maps), "_local": _only((), self._local), "_window": ()}
+        return vars(self) | closed
 
     def _mapped(self, name: str, rows: NDArray[Any]) -> Ragged:
         buffers = list(map(self._maps[name].__getitem__, rows[:, SHARD].tolist()))
-        return Ragged.inside(buffers, rows[:, OFFSET:], self._header.fields[name].order)
+        return Ragged.inside(buffers, rows[:, OFFSET:], self.header.fields[name].order)
 
-    def _open_and_read(self, places: Places) -> dict[str, Ragged]:
-        rows = {name: each.tolist() for name, each in places.items()}
-        maps = self._map_shards({(name, row[SHARD]) for name in rows for row in rows[name]})
-        unmapped = [(n, row) for n in rows for row in rows[n] if (n, row[SHARD]) not in maps]
-        fetched, arrays = iter(self._fetch(unmapped)), {}
+    def _read_unmapped(self, places: Places) -> dict[str, Ragged]:
+        for _ in range(3):  # Someone may empty the cache just after it answers.
+            rows = {name: each.tolist() for name, each in places.items()}
+            try:
+                self._locate(rows)
+                buffers = {name: self._read_local(name, each) for name, each in rows.items()}
+                break
+            except FileNotFoundError:
+                self._local = _only((), self._local)
+        else:
+            raise _gone(self._folder)
+        if self.is_remote and (
+            missing := [(n, at) for n in rows for at, each in enumerate(buffers[n]) if not each]
+        ):
+            fetched = self._fetch([(name, rows[name][at]) for name, at in missing])
+            for (name, at), buffer in zip(missing, fetched, strict=True):
+                buffers[name][at], rows[name][at][OFFSET] = buffer, 0
+        arrays = {}
         for name, each in places.items():
-            buffers = [maps.get((name, row[SHARD])) or next(fetched) for row in rows[name]]
-            inside = each[:, OFFSET:].copy()
-            inside[[(name, row[SHARD]) not in maps for row in rows[name]], 0] = 0
-            arrays[name] = Ragged.inside(buffers, inside, self._header.fields[name].order)
+            arrays[name] = Ragged.inside(
+                buffers[name], each[:, OFFSET:], self.header.fields[name].order
+            )
+            arrays[name].table[:, ragged.OFFSET] = [row[OFFSET] for row in rows[name]]
         return arrays
 
-    def _map_shards(self, wanted: set[tuple[str, int]]) -> dict[tuple[str, int], Buffer]:
-        """The buffer of each ``(array's name, shard)``, but for those that must be fetched."""
-        maps = {(name, shard): self._maps[name].get(shard) for name, shard in sorted(wanted)}
-        closed = [key for key, buffer in maps.items() if buffer is None]
-        files = [self._header.shards[shard][name] for name, shard in closed]
-        opened = concurrently(self._open, files) if self._cache else list(map(self._open, files))
-        for (name, shard), values in zip(closed, opened, strict=True):
-            if values is not None:
-                maps[name, shard] = self._maps[name][shard] = Buffer.of(values)
-                if len(self._maps[name]) > _MAX_MAPS:
-                    self._maps[name].pop(next(iter(self._maps[name])))
-        return {key: buffer for key, buffer in maps.items() if buffer is not None}
+    def _locate(self, rows: Mapping[str, list[list[int]]]) -> None:
+        """Find these rows' files on this machine, downloading those that the cache has room for."""
+        unknown = {
+            (name, row[SHARD]): self.header.shards[row[SHARD]][name]
+            for name, local in self._local.items()
+            for row in rows.get(name, ())
+            if row[SHARD] not in local
+        }
+        if not unknown:
+            return
+        files, find = list(unknown.values()), self._local_path
+        paths = concurrently(find, files) if self.is_remote else map(find, files)
+        for ((name, shard), file), path in zip(unknown.items(), paths, strict=True):
+            if path is not None:
+                local = self._local[name][shard] = _LocalFile(path, file.stored_dtype)
+                if shard in self._window:
+                    read_ahead(path)
+                    self._map(name, shard, local)
 
-    def _open(self, file: ShardFile) -> NDArray[Any] | None:
-        """The file's values, or ``None`` if it is remote and the cache has no room for it."""
+    def _read_local(self, name: str, rows: list[list[int]]) -> list[Any]:
+        """Each row's buffer, or ``None`` if its file is not on this machine.
+
+        A row that gets a buffer of its own also gets the offset 0.
+        """
+        maps, files = self._maps[name], self._local[name]
+        buffers = [maps.get(row[SHARD]) for row in rows]
+        wanted, pieces = [], []
+        for at, row in enumerate(rows):
+            if buffers[at] is None and (file := files.get(row[SHARD])):
+                values = np.empty(math.prod(row[SHAPE:]), file.dtype)
+                pieces.append((file.path, VALUES_START + row[OFFSET] * values.itemsize, values))
+                wanted.append((at, file, values))
+        for cold in read_pieces(pieces):
+            wanted[cold][1].warm_reads = -1
+        for at, file, values in wanted:
+            buffers[at], rows[at][OFFSET] = Buffer.of(values), 0
+            file.warm_reads += 1
+            if file.warm_reads % _WARM_READS == 0 < file.warm_reads:
+                self._map(name, rows[at][SHARD], file)
+        return buffers
+
+    def _map(self, name: str, shard: int, file: _LocalFile) -> None:
+        if can_map():
+            data, size = map_file(file.path), self.header.shards[shard][name].size
+            if len(data) != size:
+                raise DataError(f"{file.path} is cut short: it should have {size:,} bytes.")
+            self._maps[name][shard] = Buffer.of(data[VALUES_START:].view(file.dtype))
+
+    def _local_path(self, file: ShardFile) -> str | None:
+        """Where a file is on this machine. ``None`` if it is remote, and the cache has no room."""
         source = self._folder / file.name
-        for _ in range(3):  # Someone may empty the cache just after it answers.
-            try:
-                local: Location | None = source
-                if self._cache:
-                    group = self._header.index.digest
-                    content = {"size": file.size, "crc32": file.crc32}
-                    local = cached_file(
-                        self._cache, source, key=file.digest, group=group, **content
-                    )
-                if local is None:
-                    return None
-                data = map_file(local)
-            except FileNotFoundError:
-                continue
-            if len(data) != file.size:
-                raise DataError(f"{local} is cut short: it should have {file.size:,} bytes.")
-            return np.frombuffer(data[VALUES_START:], file.stored_dtype)
-        raise _gone(source)
+        if not self.is_remote:
+            return source.url
+        content = {"size": file.size, "crc32": file.crc32}
+        try:
+            group = self.header.index.digest
+            copy = cached_file(self.cache, source, key=file.digest, group=group, **content)
+        except FileNotFoundError:
+            return None  # A range request finds out whether it is the source that is gone.
+        return copy and copy.url
 
     def _fetch(self, wanted: list[tuple[str, list[int]]]) -> list[Buffer]:
         """A buffer for each ``(array's name, place)``, from range requests."""
-        files = [self._header.shards[row[SHARD]][name] for name, row in wanted]
+        files = [self.header.shards[row[SHARD]][name] for name, row in wanted]
         ranges = []
         for (_, row), file in zip(wanted, files, strict=True):
             start = VALUES_START + row[OFFSET] * file.stored_dtype.itemsize
@@ -127,7 +200,7 @@ class ShardStore:
 
     def _verify(self, name: str, place: list[int], data: memoryview) -> None:
         if zlib.crc32(data) != place[CRC32]:
-            file = self._folder / self._header.shards[place[SHARD]][name].name
+            file = self._folder / self.header.shards[place[SHARD]][name].name
             raise DataError(f"{file} fails its checksum. Copy it again.")
 
 
@@ -135,11 +208,17 @@ class MemoryStore(ShardStore):
     """The store of a pack that is never written, whose files a ``ShardWriter`` put into a dict."""
 
     def __init__(self, files: dict[str, NDArray[Any]], header: Header) -> None:
-        super().__init__(Location("records"), header, None)
+        super().__init__(Location("records"), header, Cache(limit=0))
         self._files = files
 
-    def _open(self, file: ShardFile) -> NDArray[Any]:
-        return self._files[file.name]
+    def prefetch(self, file: ShardFile, *, into_memory: bool) -> bool:
+        return True
+
+    def _read_unmapped(self, places: Places) -> dict[str, Ragged]:
+        for name in places:
+            values = (self._files[shard[name].name] for shard in self.header.shards)
+            self._maps[name] = dict(enumerate(map(Buffer.of, values)))
+        return {name: self._mapped(name, rows) for name, rows in places.items()}
 
 
 def checked_cache(cache: object) -> Cache:
@@ -147,6 +226,11 @@ def checked_cache(cache: object) -> Cache:
     if cache is not None and not isinstance(cache, Cache):
         raise ConfigError(f"cache must be a Cache(dir, limit) or None, but is {cache!r}.")
     return Cache() if cache is None else cache
+
+
+def _only(shards: Collection[int], by_name: dict[str, dict[int, T]]) -> dict[str, dict[int, T]]:
+    """New dicts, so that a thread which is in the middle of a batch can go on with the old ones."""
+    return {name: {n: each[n] for n in shards if n in each} for name, each in by_name.items()}
 
 
 def _gone(location: Location) -> DataError:

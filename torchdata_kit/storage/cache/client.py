@@ -74,6 +74,7 @@ class CacheClient:
         self._limit = settings.resolve_limit()
         self._folder = CacheFolder(settings.dir)
         self._verified: set[str] = set()
+        self.derived_sizes: dict[str, int] = {}  # Of the files that `derive` has given.
         self._refusal = _Refusal()
         self._has_warned = threading.Lock()
 
@@ -103,6 +104,7 @@ class CacheClient:
                     if not self._admit(file):
                         return None
                     if self._is_sound(file):
+                        self.derived_sizes[name] = size
                         return Location(self._folder.copy_path(name))
                     self._forget(file)
 
@@ -111,6 +113,7 @@ class CacheClient:
                 size, crc32 = size + memoryview(piece).nbytes, zlib.crc32(piece, crc32)
             file = CacheFile(group, f"{group}{crc32:08x}.{size}", size, crc32)
             if self._store(file, partial(_write_pieces, pieces), key, stays_open=True):
+                self.derived_sizes[file.name] = size
                 return Location(self._folder.copy_path(file.name))
             with self._folder.locked():
                 self._folder.add_mark(group, file.name)

@@ -126,6 +126,11 @@ def derived_file(cache: Cache, key: str, make: Callable[[], Pieces]) -> Location
     return _clients[cache].current().derive(key, make)
 
 
+def derived_bytes(cache: Cache) -> int:
+    """How much of the limit is taken by the files that ``derived_file`` gave this process."""
+    return sum(_clients[cache].current().derived_sizes.values())
+
+
 def _file_name(key: str, size: int) -> str:
     return f"{key}.{size}"
 
