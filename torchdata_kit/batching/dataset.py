@@ -77,17 +77,18 @@ class BatchedDataset(Dataset[Item], ABC):
     @cached_property
     def lengths(self) -> Ints:
         """The most time steps that each item can need in a batch."""
-        return read_only(self._widths(self.frames))
+        return read_only(self._selection.shared(self._widths(self.frames)))
 
     @cached_property
     def frames(self) -> Ints:
         """Each item's stored number of frames."""
-        return read_only(self._selection.gather(lambda source, rows: source.frames(rows)))
+        frames = self._selection.gather(lambda source, rows: source.frames(rows))
+        return read_only(self._selection.shared(frames))
 
-    @property
+    @cached_property
     def groups(self) -> Ints:
         """Each item's position in the list of sources."""
-        return read_only(self._selection.groups)
+        return read_only(self._selection.groups.astype(np.int64))
 
     @property
     def shards(self) -> Ints:

@@ -2,22 +2,26 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from multiprocessing.context import get_spawning_popen
+from typing import Any, SupportsIndex
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from torchdata_kit.batching.keys import Keys, item_keys
-from torchdata_kit.batching.source import Source
+from torchdata_kit.batching.source import PackSource, Source
 from torchdata_kit.errors import ConfigError, DataError
+from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.cache.sharing import ByReference, shared_array
 from torchdata_kit.tables.columns import concatenate
-from torchdata_kit.tensors import Ints, to_numpy
+from torchdata_kit.tensors import Ints, compact, to_numpy
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Item ``i`` is row ``rows[i]`` of ``sources[groups[i]]``."""
+    """Item ``i`` is row ``rows[i]`` of ``sources[groups[i]]``. ``groups`` has a narrow type."""
 
     sources: tuple[Source, ...]
     groups: Ints
@@ -32,10 +36,20 @@ class Selection:
                 counts = "; ".join(f"{count:,} {why}" for why, count in source.removed.items())
                 why = f"the filters removed them all ({counts})" if counts else "it is empty"
                 raise DataError(f"{source.name} has no items in this split: {why}.")
-        groups = np.repeat(np.arange(len(sources)), [len(source.rows) for source in sources])
+        groups = np.repeat(compact(range(len(sources))), [len(source.rows) for source in sources])
         rows = np.concatenate([source.rows for source in sources], dtype=np.int64)
         keys = [item_keys(seed, s.positions[s.rows], number) for number, s in enumerate(sources)]
-        return Selection(tuple(sources), groups, rows, np.concatenate(keys))
+        for source in sources:
+            if isinstance(source, PackSource):
+                source.share()
+        share = partial(shared_array, _cache_of(sources))
+        return Selection(tuple(sources), share(groups), share(rows), share(np.concatenate(keys)))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A spawned worker maps what its parent shares. Any other pickle stands on its own."""
+        if get_spawning_popen() is None:
+            return super().__reduce_ex__(protocol)
+        return Selection, ((), (), (), ()), ByReference(vars(self))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,8 +57,15 @@ class Selection:
     def take(self, items: Ints) -> "Selection":
         return Selection(self.sources, self.groups[items], self.rows[items], self.keys[items])
 
+    def shared(self, values: NDArray[Any]) -> NDArray[Any]:
+        """One value per item, kept once for the machine if there are many."""
+        return shared_array(_cache_of(self.sources), values)
+
     def gather(self, measure: Callable[[Any, Ints], NDArray[Any]]) -> NDArray[Any]:
         """One number per item, from ``measure(source, rows)``. Integers come as int64."""
+        if len(self.sources) == 1:
+            values = measure(self.sources[0], self.rows)
+            return values.astype(np.result_type(np.int64, values))
         parts = [(places, measure(source, rows)) for source, places, rows in self.by_source()]
         values = np.empty(len(self), np.result_type(np.int64, *(part for _, part in parts)))
         for places, part in parts:
@@ -66,6 +87,10 @@ class Selection:
         for group in np.bincount(groups).nonzero()[0].tolist():
             (places,) = (groups == group).nonzero()
             yield self.sources[group], places, rows[places]
+
+
+def _cache_of(sources: Sequence[Source]) -> Cache | None:
+    return next((source.store.cache for source in sources if source.store), None)
 
 
 def selected_rows(edited: Any, items: Ints, stored: Any) -> Any:

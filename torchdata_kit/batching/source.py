@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from torchdata_kit.pack.ragged import Order
 from torchdata_kit.pack.rows import rows_of_split
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.store import ShardStore
+from torchdata_kit.storage.cache.sharing import shared_array, shared_table
 from torchdata_kit.tables.cells import values_at
 from torchdata_kit.tensors import Ints, compact
 
@@ -143,6 +145,14 @@ class PackSource(Source):
 
     def shards(self, rows: Ints) -> NDArray[Any]:
         return np.asarray(self._places[self._stored_main[0]][rows, SHARD])
+
+    def share(self) -> None:
+        """Keep all that has a value for each row once for the machine, if the pack is large."""
+        share = partial(shared_array, self.store.cache)
+        self.table = shared_table(self.store.cache, self.table)
+        self.positions, self.rows = share(self.positions), share(self.rows)
+        self.needs_scan = share(self.needs_scan)
+        self._places = {name: share(places) for name, places in self._places.items()}
 
     def known_bad_items(self) -> int:
         return int(self.needs_scan[self.rows].sum())

@@ -40,7 +40,7 @@ from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.ragged import SHAPE, Ragged
 from torchdata_kit.pack.rows import split_positions
 from torchdata_kit.pack.shards import Arrays, ShardWriter
-from torchdata_kit.pack.store import MemoryStore, ShardStore
+from torchdata_kit.pack.store import MemoryStore, ShardStore, checked_cache
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, StorageOptions
 from torchdata_kit.tensors import Ints, compact
@@ -78,7 +78,7 @@ def open_source(
     form, source = identify(source, options)
     store: ShardStore
     if form == "pack":
-        index, name = open_pack(source), str(source)
+        index, name = open_pack(source, checked_cache(cache)), str(source)
         check_is_codec(index.header, source)
         store = ShardStore(source, index.header, cache, verify)
     elif form == "text corpus" or isinstance(source, Location):
@@ -129,9 +129,9 @@ class PackedCodes(PackSource, CodecSource):
                     f"{name} was packed with {setting}={stored:g}, but the config says "
                     f"{getattr(config, setting)}. Pass CodecConfig({setting}={stored:g})."
                 )
-        table, (codebooks, frames) = index.item_columns(), index.shapes("codes").T
+        table, (codebooks, frames) = index.item_columns(), index.sizes("codes")
         if "frames" not in table.column_names:
-            table = table.append_column("frames", pa.array(frames))
+            table = table.append_column("frames", pa.array(frames.astype(np.int64)))
         super().__init__(name, table, index, store)
         self.vocab, self._limits = dict(metadata.get("vocab", {})), limits
         self._bounds = limits.n_codebooks, limits.n_codes, limits.n_text_ids

@@ -6,23 +6,24 @@ For each array, such as ``codes``, it has ``codes.offset``, ``codes.crc32``, ``c
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import Field, Header
 from torchdata_kit.tables.columns import value_numbers
-from torchdata_kit.tensors import Ints
+from torchdata_kit.tensors import Ints, narrowest_integer
 
 SHARD, CRC32, OFFSET, SHAPE = range(4)
 """The columns of ``PackIndex.places``. The shape takes all that are left."""
 
-_SHARD, _POSITION = "pack.shard", "pack.position"
+_SHARD, _POSITION, _PLACES = "pack.shard", "pack.position", "pack.places."
 _STORAGE_PART = re.compile(r"\.(offset|crc32|min|max|length|dim[0-9]+)\Z")
 
 
@@ -38,17 +39,22 @@ class WrittenArrays(NamedTuple):
 
 @dataclass(frozen=True)
 class PackIndex:
-    """Rows of a pack's index, with the header that says what they mean."""
+    """Rows of a pack's index, with the header that says what they mean.
+
+    If it ``is_mappable``, its table is from ``mappable_table``. That is for reading, and is never
+    stored in a pack.
+    """
 
     header: Header
     table: pa.Table
+    is_mappable: bool = False
 
     def __len__(self) -> int:
         return len(self.table)
 
     def take(self, rows: Ints) -> "PackIndex":
         """The index of these ascending rows alone."""
-        return PackIndex(self.header, take_rows(self.table, rows))
+        return PackIndex(self.header, take_rows(self.table, rows), self.is_mappable)
 
     @property
     def positions(self) -> Ints:
@@ -59,6 +65,11 @@ class PackIndex:
         """The columns that describe items, without those that say where they are stored."""
         ours = [name for name in self.table.column_names if name.startswith("pack.")]
         return self.table.drop_columns(list({*ours, *_storage_columns(self.header.fields)}))
+
+    def sizes(self, name: str) -> list[NDArray[Any]]:
+        """The columns of ``shapes``, perhaps in narrow types. Widen them for arithmetic."""
+        columns = _shape_columns(name, self.header.fields[name].ndim)
+        return [np.asarray(self.table[each]) for each in columns]
 
     def shapes(self, name: str) -> Ints:
         """``[rows, axes]``: the shape of each row's array."""
@@ -79,6 +90,10 @@ class PackIndex:
     def places(self, name: str) -> NDArray[Any]:
         """``[rows, 3 + axes]``: the ``SHARD``, ``CRC32``, ``OFFSET`` and shape of each array."""
         shape = _shape_columns(name, self.header.fields[name].ndim)
+        if self.is_mappable:
+            parts = [chunk.flatten().to_numpy() for chunk in self.table[_PLACES + name].chunks]
+            flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            return np.asarray(flat.reshape(-1, SHAPE + len(shape)))
         names = (_SHARD, f"{name}.crc32", f"{name}.offset", *shape)
         columns = [np.asarray(self.table[each]) for each in names]
         is_narrow = all(column.max(initial=0) < 1 << 32 for column in columns)
@@ -114,6 +129,30 @@ class PackIndex:
                 sizes = np.array([rows[each].to_numpy() for each in columns], float)  # No overflow.
                 if sizes.min() < 0 or (sizes[0] + sizes[1:].prod(0) > rooms[name][numbers]).any():
                     raise ValueError(f"it places an array {name!r} outside its shard")
+
+
+def mappable_table(header: Header, columns: Iterable[pa.Table]) -> pa.Table:
+    """A valid index in the form that a dataset uses, so that it need copy none of it.
+
+    Its own integers are as narrow as they can be, and each array's ``places`` are a column. It
+    comes as a table for each column, since a large one may not fit the memory in its wide form.
+    """
+    ours, names, narrow = {_POSITION, *_storage_columns(header.fields)}, [], []
+    for table in columns:
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            is_ours = name in ours and pa.types.is_integer(column.type) and not column.null_count
+            if is_ours and len(column):
+                low, high = pc.min_max(column).as_py().values()
+                column = column.cast(pa.from_numpy_dtype(narrowest_integer(low, high)))
+            if not name.startswith(_PLACES):
+                names.append(name)
+                narrow.append(pa.table([column], [name]).combine_chunks()[0])
+    (index := PackIndex(header, table := pa.table(narrow, names))).validate()
+    for name in header.fields:
+        places = index.places(name)
+        column = pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1])
+        table = table.append_column(_PLACES + name, column)
+    return table
 
 
 def storage_table(shard: int, fields: Mapping[str, WrittenArrays]) -> pa.Table:

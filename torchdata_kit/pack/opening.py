@@ -1,6 +1,7 @@
 """Recognise a pack, and read its header and its index."""
 
 import contextlib
+from collections.abc import Iterator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,9 +16,14 @@ from torchdata_kit.pack.format import (
     Header,
     staged_index,
 )
-from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.index import PackIndex, mappable_table
+from torchdata_kit.storage.cache import Cache
+from torchdata_kit.storage.cache.sharing import derived_table
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import is_file, listing, read, read_each, size
+
+LARGE_INDEX_BYTES = 32 << 20
+"""An index file of this size has about two million items."""
 
 
 def is_pack(folder: Location) -> bool:
@@ -29,12 +35,16 @@ def is_pack(folder: Location) -> bool:
     return any(map(SHARD_NAME.fullmatch, listing(folder)))
 
 
-def open_pack(folder: Location) -> PackIndex:
-    """A finished pack's index, once its version and its files' sizes are checked."""
+def open_pack(folder: Location, cache: Cache | None = None) -> PackIndex:
+    """A finished pack's index, once its version and its files' sizes are checked.
+
+    With ``cache``, a large index is decoded once for the machine, and mapped from there. Pass it to
+    read items, and not to write another index from this one.
+    """
     header = read_header(folder)
     while True:
         try:
-            index = _read_index(folder, header)
+            index = _read_index(folder, header, cache)
             _check_sizes(folder, header)
             return index
         except DataError:
@@ -68,19 +78,37 @@ def read_index_file(folder: Location, index: File) -> bytes | None:
     return None
 
 
-def _read_index(folder: Location, header: Header) -> PackIndex:
+def _read_index(folder: Location, header: Header, cache: Cache | None) -> PackIndex:
+    if cache is None or header.index.size < LARGE_INDEX_BYTES:
+        with _parquet_index(folder, header) as file:
+            # Arrow's threads would each keep memory of their own.
+            (index := PackIndex(header, file.read(use_threads=False))).validate()
+        return index
+
+    def make() -> pa.Table:
+        with _parquet_index(folder, header) as file:
+            names = dict.fromkeys(file.schema_arrow.names)
+            columns = (file.read([name], use_threads=False) for name in names)
+            return mappable_table(header, columns)
+
+    # An index was found valid for files of these sizes, and says nothing of others.
+    sizes = [(file.size, file.dtype) for shard in header.shards for file in shard.values()]
+    key = f"mappable index 1 {header.index} {header.fields} {sizes}"
+    return PackIndex(header, derived_table(cache, key, make), is_mappable=True)
+
+
+@contextlib.contextmanager
+def _parquet_index(folder: Location, header: Header) -> Iterator[pq.ParquetFile]:
+    """The index's file. What goes wrong while it is decoded becomes an error that names it."""
     where = folder / INDEX_NAME
     if (data := read_index_file(folder, header.index)) is None:
         raise DataError(f"{where} is missing or fails its checksum. Copy or pack it again.")
     try:
-        # Arrow's threads would each keep memory of their own.
-        index = PackIndex(header, pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False))
-        index.validate()
+        yield pq.ParquetFile(pa.BufferReader(data))
     except MemoryError as error:  # Arrow's is an ArrowException too.
         raise MemoryError(f"Memory ran out while opening {where}: {error}") from None
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
         raise DataError(f"{where} is not the index of this pack: {error}.") from None
-    return index
 
 
 def _check_sizes(folder: Location, header: Header) -> None:

@@ -1,0 +1,271 @@
+"""Packs of 74,000 shards, of 10 million items, and on a cold disk (Linux).
+
+With ``--release``, the folder of an earlier release's source, that is measured beside this one.
+"""
+
+import gc
+import multiprocessing
+import os
+import resource
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import psutil
+from fsspec.implementations.local import LocalFileSystem
+
+from benchmarks.harness import Targets, arguments, interleave
+from torchdata_kit import Cache, CodecConfig, CodecMaskDataset, DDPIndexBatchSampler, MelSpecDataset
+
+SHARDS, PACKS = 74_000, 19
+UNFILTERED = CodecConfig(audio_min_length=0, text_min_length=0)
+SPAWN = multiprocessing.get_context("spawn")
+
+
+class Remote(LocalFileSystem):
+    """Local files under ``remote://``, which go through the cache without the cost of a server."""
+
+    protocol = "remote"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("remote://")
+
+
+def in_a_fresh_process(measure, *arguments, release=None):
+    """``measure(*arguments)``, with this library or with the release in that folder."""
+    path = sys.path.copy()
+    sys.path[:0] = [str(release)] if release else []
+    try:
+        with ProcessPoolExecutor(1, SPAWN) as fresh:
+            return fresh.submit(measure, *arguments).result()
+    finally:
+        sys.path[:] = path
+
+
+def opened(source, **settings):
+    if "mels" in str(source):
+        return MelSpecDataset(source, "train", **settings)
+    return CodecMaskDataset(source, "train", UNFILTERED, **settings)
+
+
+def read(dataset, batches):
+    for batch in batches:
+        dataset.collate(dataset.__getitems__(batch))
+    return sum(map(len, batches))
+
+
+def shuffled(items, count=None, seed=0):
+    order = np.random.default_rng(seed).permutation(items)[:count]
+    return order[: len(order) // 32 * 32].reshape(-1, 32).tolist()
+
+
+def many_shards(scratch, targets):
+    """Each source beside a small one of the same form, in CPU time and from memory."""
+    from benchmarks.generated import SHORT_TOKENS, generated_pack
+
+    codes = {"codes": SHORT_TOKENS["codes"]}
+    per_pack = -(-SHARDS // PACKS)
+    one = generated_pack(scratch / "one", codes, SHARDS, 2)
+    several = [generated_pack(scratch / f"of{n}", codes, per_pack, 2, seed=n) for n in range(PACKS)]
+    small = [generated_pack(scratch / f"small{n}", codes, 1, 4000, seed=n) for n in range(PACKS)]
+    files = [str(file) for file in one.glob("shard-*")]
+    rng = np.random.default_rng(0)
+
+    def plain():
+        for number in (numbers := rng.integers(len(files), size=3200).tolist()):
+            descriptor = os.open(files[number], os.O_RDONLY)
+            os.pread(descriptor, 600, 128)
+            os.close(descriptor)
+        return len(numbers)
+
+    def turn(dataset):
+        return lambda: read(dataset, rng.integers(len(dataset), size=(100, 32)).tolist())
+
+    def remote(folder):
+        return f"remote://{folder}"
+
+    fsspec.register_implementation("remote", Remote)
+    cache = Cache(scratch / "cache")
+    forms = {"one pack": (one, small[0]), f"{PACKS} packs": (several, small)}
+    forms["one pack, cached"] = remote(one), remote(small[0])
+    forms[f"{PACKS} packs, cached"] = list(map(remote, several)), list(map(remote, small))
+    for form, sources in forms.items():
+        large, little = (opened(source, cache=cache) for source in sources)
+        large.prefetch()
+        read(large, shuffled(len(large)))
+        cost = interleave({"large": turn(large), "small": turn(little), "plain": plain}, rounds=15)
+        print(f"{form}, us of CPU an item:", *(f"{n} {s * 1e6:.1f}" for n, s in cost.items()))
+        extra = (cost["large"] - cost["small"]) / cost["plain"]
+        targets.at_most(f"{form}: extra cost / a plain open, read and close", extra, 2)
+
+
+def forget(pack):
+    """Drop a pack's shards from the page cache."""
+    for file in pack.glob("shard-*"):
+        with file.open("rb") as shard:
+            os.fsync(shard.fileno())
+            os.posix_fadvise(shard.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def cold_read(pack, share):
+    """The seconds and the bytes from the disk for an item, in this share of a shuffled epoch."""
+    dataset = opened(pack)
+    read(opened(pack), [[0]])
+    batches = shuffled(len(dataset), int(share * len(dataset)))
+    gc.collect()
+    forget(pack)
+    before, start = psutil.Process().io_counters().read_bytes, time.perf_counter()
+    items = read(dataset, batches)
+    seconds = time.perf_counter() - start
+    stored = sum(file.stat().st_size for file in pack.glob("shard-*")) / len(dataset)
+    return seconds / items, (psutil.Process().io_counters().read_bytes - before) / items / stored
+
+
+def cold_windows(pack):
+    """Seconds for an epoch: by windows, and with the items in their stored order."""
+    from torchdata_kit import ResumableLoader
+
+    def by_windows():
+        dataset = opened(pack)
+        settings = {"batch_size": 32, "shards": dataset.shards, "window": 4}
+        sampler = DDPIndexBatchSampler(lengths=dataset.lengths, **settings)
+        return ResumableLoader(dataset, batch_sampler=sampler)
+
+    def in_order():
+        dataset = opened(pack)
+        rows = range(len(dataset))
+        batches = (rows[start : start + 32] for start in rows[::32])
+        return (dataset.collate(dataset.__getitems__(batch)) for batch in batches)
+
+    def files():
+        return (file.read_bytes() for file in sorted(pack.glob("shard-*")))
+
+    seconds = {}
+    for _ in range(3):
+        for start in (by_windows, in_order, files):
+            work = start()
+            gc.collect()
+            forget(pack)
+            began = time.perf_counter()
+            sum(1 for _ in work)
+            seconds.setdefault(start.__name__, []).append(time.perf_counter() - began)
+    return {name: float(np.median(each)) for name, each in seconds.items()}
+
+
+def cold_disk(scratch, release, targets):
+    from benchmarks.generated import MELS, TOKENS, generated_pack
+
+    kinds = {"tokens": (TOKENS, 10_000, 0.01, 4), "mels": (MELS, 320, 0.1, 1.5)}
+    for kind, (arrays, items_per_shard, share, bound) in kinds.items():
+        pack = generated_pack(scratch / kind, arrays, 16, items_per_shard)
+        for part in (share, 1):
+            seconds, ratio = in_a_fresh_process(cold_read, pack, part)
+            name = f"{kind}, {part:.0%} of a cold epoch"
+            print(f"{name}: {seconds * 1e6:.0f} us an item")
+            targets.at_most(f"{name}: bytes from the disk / an item's", ratio, bound)
+            if release:
+                before, ratio = in_a_fresh_process(cold_read, pack, part, release=release)
+                print(f"  the release: {before * 1e6:.0f} us, and {ratio:.1f} times the bytes")
+                targets.at_most(f"{name}: time / the release's", seconds / before, 1)
+        seconds = cold_windows(pack)
+        print(f"{kind}, a cold epoch:", *(f"{n} {s:.2f} s" for n, s in seconds.items()))
+        ratio = seconds["in_order"] / seconds["by_windows"]
+        targets.at_least(f"{kind}: speed by windows / in stored order", ratio, 0.5)
+        shutil.rmtree(pack)
+
+
+def private_bytes():
+    """Resident memory that is not a mapped file, as the page cache owns those."""
+    gc.collect()
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def worker_bytes(dataset, sender):
+    read(dataset, np.random.default_rng(0).integers(len(dataset), size=(20, 32)).tolist())
+    sender.send(private_bytes())
+
+
+def opening_seconds(small, pack, cache):
+    opened(small)[0]
+    start, cpu = time.perf_counter(), time.process_time()
+    opened(pack, cache=Cache(cache))
+    return time.perf_counter() - start, time.process_time() - cpu, peak_bytes()
+
+
+def peak_bytes():
+    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def memory_per_item(small, pack, cache):
+    """Private bytes that each item adds: to a dataset, with its sampler, and to a worker."""
+
+    def held(source):
+        dataset = opened(source, cache=Cache(cache))
+        lengths, in_dataset = dataset.lengths, private_bytes()
+        windows = {"shards": dataset.shards, "window": 64}
+        sampler = DDPIndexBatchSampler(lengths=lengths, max_tokens=20_000, **windows)
+        del windows
+        read(dataset, [next(iter(sampler))])
+        in_rank = private_bytes()
+        receiver, sender = SPAWN.Pipe(duplex=False)
+        (worker := SPAWN.Process(target=worker_bytes, args=(dataset, sender))).start()
+        sender.close()
+        in_worker = receiver.recv()
+        worker.join()
+        return np.array([in_dataset, in_rank, in_worker]), len(dataset)
+
+    before, _ = held(small)
+    before[0] = before[1]
+    after, items = held(pack)
+    return (after - before) / items
+
+
+def many_items(scratch, release, items, targets):
+    from benchmarks.generated import SHORT_TOKENS, generated_pack
+
+    small = generated_pack(scratch / "few", SHORT_TOKENS, 2, 100)
+    shards = items // 10_000
+    pack = generated_pack(scratch / "many", SHORT_TOKENS, shards, 10_000, distinct_files=False)
+    where = small, pack, scratch / "index-cache"
+    print(f"{items:,} items, in an index file of {(pack / 'index.parquet').stat().st_size:,} bytes")
+    runs = {"first": None, "second": None} | ({"the release's": release} if release else {})
+    seconds = {}
+    for name, source in runs.items():
+        wall, seconds[name], peak = in_a_fresh_process(opening_seconds, *where, release=source)
+        print(f"  {name} opening: {wall:.2f} s, {seconds[name]:.2f} s of CPU, {peak / 1e9:.1f} GB")
+    if release:
+        ratio = seconds["the release's"] / seconds["second"]
+        targets.at_least("CPU time of the release's opening / a second one", ratio, 5)
+    kept = sum(file.stat().st_size for file in where[2].rglob("*") if file.is_file())
+    dataset, rank, worker = in_a_fresh_process(memory_per_item, *where)
+    print(f"  bytes an item: {kept / items:.0f} in the cache, {dataset:.1f} private in a dataset")
+    targets.at_most("private bytes an item in a rank's dataset and sampler", rank, 48)
+    targets.at_most("private bytes an item in a spawned worker", worker, 8)
+
+
+def main():
+    parser = arguments(__doc__)
+    parser.add_argument("--release", type=Path, help="the folder that holds its torchdata_kit")
+    parser.add_argument("--only", choices=["shards", "cold", "items"])
+    parser.add_argument("--items", type=int, default=10_000_000)
+    options, targets = parser.parse_args(), Targets()
+    print(f"load average: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
+    with tempfile.TemporaryDirectory() as scratch:
+        if options.only in (None, "shards"):
+            many_shards(Path(scratch), targets)
+        if options.only in (None, "cold"):
+            cold_disk(Path(scratch), options.release, targets)
+        if options.only in (None, "items"):
+            many_items(Path(scratch), options.release, options.items, targets)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
