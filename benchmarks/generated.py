@@ -51,8 +51,8 @@ def _write(folder, rng, dtype, shape, count):
     shapes = np.tile(shape, (count, 1))
     shapes[:, -1] = rng.integers(shape[-1] // 2, shape[-1] + 1, count)
     edges = np.append(0, shapes.prod(1).cumsum())
-    if dtype == "float16":  # As bits, these are the numbers from 0 to 1.
-        values = rng.integers(0x3C00, size=edges[-1], dtype=np.uint16).view(dtype)
+    if np.dtype(dtype).kind == "f":
+        values = rng.random(edges[-1], np.float32).astype(dtype)
     else:
         values = rng.integers(40, size=edges[-1], dtype=dtype)
     np.save(npy := io.BytesIO(), values)

@@ -6,7 +6,6 @@ With ``--release``, the folder of an earlier release's source, that is measured 
 import gc
 import multiprocessing
 import os
-import resource
 import shutil
 import sys
 import tempfile
@@ -39,13 +38,14 @@ class Remote(LocalFileSystem):
 
 def in_a_fresh_process(measure, *arguments, release=None):
     """``measure(*arguments)``, with this library or with the release in that folder."""
-    path = sys.path.copy()
-    sys.path[:0] = [str(release)] if release else []
-    try:
-        with ProcessPoolExecutor(1, SPAWN) as fresh:
+    with tempfile.TemporaryDirectory() as first, ProcessPoolExecutor(1, SPAWN) as fresh:
+        if release:  # Its package alone, without its benchmarks.
+            Path(first, "torchdata_kit").symlink_to(release.resolve() / "torchdata_kit")
+        sys.path.insert(0, first)
+        try:
             return fresh.submit(measure, *arguments).result()
-    finally:
-        sys.path[:] = path
+        finally:
+            sys.path.remove(first)
 
 
 def opened(source, **settings):
@@ -200,7 +200,7 @@ def opening_seconds(small, pack, cache):
 
 
 def peak_bytes():
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def memory_per_item(small, pack, cache):

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
-from torchdata_kit.batching.dataset import BatchedDataset
+from torchdata_kit.batching.dataset import BatchedDataset, shard_files_of
 from torchdata_kit.batching.fingerprints import Fingerprints
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.sampling.identity import holds_our_dataset, identify, require_same_items
 from torchdata_kit.sampling.items import Items
+from torchdata_kit.sampling.prefetching import Prefetcher
 from torchdata_kit.sampling.progress import Pass
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler, progress_of
 from torchdata_kit.sampling.state import decode, encode
@@ -31,9 +32,12 @@ class ResumableLoader(DataLoader[Item]):
     this library's datasets, ``collate_fn`` defaults to ``dataset.collate``.
 
     Neither ``next(iter(loader))`` during a pass, nor a pass over the sampler, moves the position.
+
+    If the sampler reads by windows, the next window is fetched while the current one trains.
     """
 
     batch_sampler: DDPIndexBatchSampler
+    _prefetcher: Prefetcher | None = None
 
     def __init__(
         self,
@@ -58,6 +62,11 @@ class ResumableLoader(DataLoader[Item]):
         self._index_source = _IndexSource()
         self._warned_of_settings = False
         self._progress.has_loader = True
+        settings = self._progress.planner.settings
+        if settings.window and isinstance(dataset, BatchedDataset):
+            shard_files_of(dataset).check_limit(settings.window)
+            self._progress.has_checked_cache = True
+            self._prefetcher = Prefetcher(dataset, self._progress)
 
     @property
     def steps_left(self) -> int:
@@ -91,11 +100,17 @@ class ResumableLoader(DataLoader[Item]):
         try:
             if progress.running is None:
                 progress.claim(current)
+            if self._prefetcher and self.num_workers:
+                self._prefetcher.leave_reading_to_workers()
             for batch in self._load(current):
                 current.count()
+                if self._prefetcher and progress.running is current:
+                    self._prefetcher.follow(current)
                 yield batch
                 progress.claim(current)  # It is asked for more, so it is no peek.
         finally:
+            if self._prefetcher and progress.running is current and not current.done:
+                self._prefetcher.stop()
             progress.release(current)
 
     def _load(self, current: Pass) -> Iterator[Any]:

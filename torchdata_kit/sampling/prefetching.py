@@ -8,39 +8,49 @@ on the machine has let go of it, so a prefetcher that finds no room tries again.
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
+from torchdata_kit.batching.dataset import BatchedDataset, shard_files_of
 from torchdata_kit.batching.shard_files import DOWNLOADS, ShardFiles
+from torchdata_kit.sampling.progress import Pass, Progress
+from torchdata_kit.sampling.state import Position
+from torchdata_kit.sampling.windows import Window
 
 _logger = logging.getLogger("torchdata_kit")
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 2.0
 
 
 class Prefetcher:
-    """Holds and fetches the shards of some windows, until it is told others or is collected.
+    """Holds and fetches two windows for a loader, until it is stopped or collected."""
 
-    It is one of ``local_ranks`` on its machine. Each starts on its own share of a window.
-    """
-
-    def __init__(self, local_rank: int, local_ranks: int) -> None:
-        self._local_rank, self._local_ranks = local_rank, local_ranks
-        self._windows: Sequence[Sequence[int]] = []
+    def __init__(self, dataset: BatchedDataset, progress: Progress) -> None:
+        self._dataset, self._progress = dataset, progress
+        self._windows: list[Window] = []
         self._end: Callable[[], object] | None = None
+        self._next_epoch: tuple[int, list[Window]] | None = None  # with its first window
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy starts idle."""
-        return Prefetcher, (self._local_rank, self._local_ranks)
+        return Prefetcher, (self._dataset, self._progress)
 
-    def keep(self, files: ShardFiles, windows: Sequence[Sequence[int]]) -> None:
-        """Go on to these windows, the most urgent first, and let go of all other shards."""
+    def leave_reading_to_workers(self) -> None:
+        """Let go of what this process has read itself, which would never leave the cache."""
+        shard_files_of(self._dataset).leave()
+
+    def follow(self, current: Pass) -> None:
+        """Go on to the windows that come next in a pass, or else in the epoch after it."""
+        if len(windows := current.windows_left(2)) < 2:
+            windows += self._first_window_of(current.start.epoch + 1)
         if windows == self._windows:
             return
-        shards: list[int] = []
-        for window in windows:
-            shards += [*window[self._local_rank :: self._local_ranks], *window]
-        shards = list(dict.fromkeys(shards))
-        hold, stop = files.hold(shards), threading.Event()
+        # Each rank starts on its own share of a window, so that they do not queue for one shard.
+        ranks = self._progress.planner.settings.local_ranks
+        own = slice(self._progress.rank % ranks, None, ranks)
+        shards = list(dict.fromkeys(n for each in windows for n in each.shards[own] + each.shards))
+        files, stop = shard_files_of(self._dataset), threading.Event()
+        hold = files.hold(shards)
         hold.callback(stop.set)
         self.stop()
         self._windows, self._end = windows, weakref.finalize(self, hold.close)
@@ -51,6 +61,11 @@ class Prefetcher:
         if self._end:
             self._end()
         self._windows, self._end = [], None
+
+    def _first_window_of(self, epoch: int) -> list[Window]:
+        if self._next_epoch is None or self._next_epoch[0] != epoch:
+            self._next_epoch = epoch, list(islice(self._progress.windows(Position(epoch)), 1))
+        return self._next_epoch[1]
 
 
 def _fetch_all(files: ShardFiles, shards: list[int], stop: threading.Event) -> None:

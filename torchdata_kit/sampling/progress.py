@@ -9,10 +9,14 @@ Only one pass at a time moves the position. Of a sampler on its own, that is any
 """
 
 import warnings
+from bisect import bisect_right
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
-from torchdata_kit.batching.indices import index_batch
+from torchdata_kit.batching.indices import ActiveWindow, index_batch
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.sampling.plan import Plan
 from torchdata_kit.sampling.planner import Planner
@@ -36,6 +40,7 @@ class Progress:
     def __init__(self, planner: Planner, rank: int, world_was_given: bool) -> None:
         self.planner, self.rank, self._world_was_given = planner, rank, world_was_given
         self.has_loader = False  # a ResumableLoader drives the sampler
+        self.has_checked_cache = False  # a dataset has been told to compare it with the window
         self.running: Pass | None = None  # the loader's pass that moves the position
         self._automatic = True  # until set_epoch is called, a finished epoch leads to the next
         self._resized = False  # a state came from other settings, and no pass has completed since
@@ -173,6 +178,16 @@ class Pass:
         step = self._plan.steps() if self.done else self._step
         return Position(self.start.epoch, step, self.start.segments)
 
+    @cached_property
+    def windows(self) -> list[Window]:
+        """What this rank's machine reads in this pass. There are none without shards."""
+        return list(self._progress.windows(self.start))
+
+    def windows_left(self, most: int) -> list[Window]:
+        """The first of the windows from which a batch has yet to be received."""
+        first = bisect_right(self.windows, self._step, key=attrgetter("end"))
+        return self.windows[first : first + most]
+
     def __iter__(self) -> Iterator[list[int]]:
         """The batches that have not been received yet."""
         progress, plan = self._progress, self._plan
@@ -185,7 +200,7 @@ class Pass:
                     stacklevel=1,
                 )
             indices, copy = plan.contents(*plan.dealt(step, progress.rank))
-            yield index_batch(indices, self.start.epoch, copy)
+            yield index_batch(indices, self.start.epoch, copy, self._active_window(step))
 
     def count(self) -> None:
         """Note that one more batch has been received."""
@@ -201,3 +216,16 @@ class Pass:
             if self.done:
                 self.completed = True
                 self._progress.complete()
+
+    def _active_window(self, step: int) -> ActiveWindow | None:
+        """The shards of a step. Where one window leads to the next, those of both."""
+        progress = self._progress
+        if not self.windows:
+            return None
+        first = bisect_right(self.windows, step, key=attrgetter("end"))
+        last = bisect_right(self.windows, step, key=attrgetter("start"))
+        shards = tuple(chain.from_iterable(each.shards for each in self.windows[first:last]))
+        if progress.has_checked_cache:
+            return ActiveWindow(shards)
+        progress.has_checked_cache = True
+        return ActiveWindow(shards, check_for=progress.planner.settings.window)

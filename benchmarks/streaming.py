@@ -1,0 +1,163 @@
+"""An epoch by windows on a mel pack six times the cache, with 20 ms added to each request.
+
+The server is SeaweedFS if TORCHDATA_KIT_WEED names its binary, and moto otherwise. Shards have
+8 MB, and not 64, so that the run is short. All times are wall times, so run it on a quiet machine.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+
+import s3fs
+import torch
+
+from benchmarks.generated import generated_pack
+from benchmarks.harness import Targets, arguments
+from benchmarks.peer_loaders import BATCH_SIZE, pad
+from tests.support import servers
+from tests.support.proxy import Proxy
+from torchdata_kit import Cache, DDPIndexBatchSampler, MelSpecDataset, Pack, ResumableLoader
+
+LATENCY = 0.02
+MELS = {"mel": ("float32", (80, 430))}
+SHARDS, ITEMS_PER_SHARD, WINDOW = 96, 80, 8
+ITEMS = SHARDS * ITEMS_PER_SHARD
+WORKERS, ROUNDS = 2, 3
+
+
+@contextlib.contextmanager
+def slow_server(upstream):
+    """The endpoint of a proxy in a process of its own, which takes no time from this one's GIL."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    (process := context.Process(target=_serve, args=(upstream, theirs), daemon=True)).start()
+    try:
+        yield ours.recv()
+    finally:
+        process.kill()
+
+
+def _serve(upstream, pipe):
+    with Proxy(upstream, LATENCY) as proxy:
+        pipe.send(proxy.endpoint)
+        pipe.recv()
+
+
+def download(url, folder):
+    """Seconds for plain s3fs to copy every shard to the disk, eight at a time."""
+    folder.mkdir()
+    plain = s3fs.S3FileSystem(skip_instance_cache=True)
+    names = [name for name in plain.ls(url) if name.endswith(".npy")]
+    start = time.perf_counter()
+    with ThreadPoolExecutor(8) as threads:
+        list(
+            threads.map(lambda n: (folder / Path(n).name).write_bytes(plain.cat_file(n, 0)), names)
+        )
+    return time.perf_counter() - start
+
+
+def our_loader(source, limit, folder):
+    dataset = MelSpecDataset(source, "train", cache=Cache(folder, limit))
+    windows = {"shards": dataset.shards, "window": WINDOW}
+    sampler = DDPIndexBatchSampler(lengths=dataset.lengths, batch_size=BATCH_SIZE, **windows)
+    return ResumableLoader(dataset, batch_sampler=sampler, num_workers=WORKERS)
+
+
+def lit_data_loader(url, limit, folder):
+    import litdata
+
+    dataset = litdata.StreamingDataset(
+        url,
+        cache_dir=str(folder),
+        max_cache_size=limit,
+        shuffle=True,
+        storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
+    )
+    options = {"batch_size": BATCH_SIZE, "collate_fn": pad, "num_workers": WORKERS}
+    return litdata.StreamingDataLoader(dataset, **options)
+
+
+def write_for_lit_data(pack, folder):
+    import litdata
+
+    chunks = {"chunk_size": ITEMS_PER_SHARD, "num_workers": 1, "verbose": False}
+    litdata.optimize(partial(_item, pack), list(range(ITEMS)), str(folder), **chunks)
+
+
+def _item(pack, number):
+    return {"mel": _opened(pack)[number]["mel"]}
+
+
+_opened = cache(Pack)
+
+
+def epoch(make_loader, folder, step_seconds=0):
+    """An epoch's seconds, and the share of them after the first window that is spent waiting."""
+    loader, items, waits = make_loader(folder), 0, []
+    start = asked = time.perf_counter()
+    for batch in loader:
+        if items >= WINDOW * ITEMS_PER_SHARD:
+            waits.append(time.perf_counter() - asked)
+        items += len(batch["mel"])
+        del batch
+        time.sleep(step_seconds)
+        asked = time.perf_counter()
+    assert items == ITEMS
+    return asked - start, sum(waits) / (sum(waits) + len(waits) * step_seconds)
+
+
+def main():
+    arguments(__doc__).parse_args()
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # It would ask the package index.
+    torch.set_num_threads(1)
+    targets, load = Targets(), os.getloadavg()[0]
+    with servers.s3() as endpoint, tempfile.TemporaryDirectory() as scratch:
+        servers.use_endpoint(endpoint)
+        scratch = Path(scratch)
+        pack = generated_pack(scratch / "mels", MELS, SHARDS, ITEMS_PER_SHARD)
+        write_for_lit_data(pack, scratch / "chunks")
+        bucket, uploader = servers.new_bucket(), s3fs.S3FileSystem(skip_instance_cache=True)
+        for name in ("mels", "chunks"):
+            uploader.put(str(scratch / name), f"{bucket}/{name}", recursive=True, batch_size=4)
+        shutil.rmtree(scratch / "chunks")
+        sizes = sorted(file.stat().st_size for file in pack.glob("shard-*"))
+        limit, folders = sum(sizes[-2 * WINDOW :]), (scratch / str(n) for n in range(100))
+        ours = partial(our_loader, f"{bucket}/mels", limit)
+        theirs = partial(lit_data_loader, f"{bucket}/chunks", limit)
+        local = partial(our_loader, pack, limit)
+
+        with slow_server(endpoint) as slow:
+            servers.use_endpoint(slow)
+            runs = {"just downloading": [], "by windows": [], "LitData": [], "a local pack": []}
+            for _ in range(ROUNDS):
+                runs["just downloading"].append(download(f"{bucket}/mels", copy := next(folders)))
+                shutil.rmtree(copy)
+                for name, make in zip(list(runs)[1:], (ours, theirs, local), strict=True):
+                    runs[name].append(epoch(make, next(folders))[0])
+            seconds = {name: statistics.median(each) for name, each in runs.items()}
+            step = 2 * seconds["just downloading"] / (ITEMS / BATCH_SIZE)
+            waiting = [epoch(make, next(folders), step)[1] for make in (ours, theirs, local)]
+
+    server = "SeaweedFS" if os.environ.get(servers.WEED) else "moto"
+    print(f"{server} on loopback, {sum(sizes) / 1e6:.0f} MB, a cache of {limit / 1e6:.0f} MB")
+    print(f"load average {load:.1f} at the start, on {os.cpu_count()} cores; {WORKERS} workers")
+    for name, each in seconds.items():
+        print(f"  {name:18}{each:6.2f} s {sum(sizes) / each / 1e6:6.0f} MB/s {ITEMS / each:7.0f}/s")
+    print(f"waiting with steps of {step * 1e3:.0f} ms: LitData {waiting[1]:.1%},", end=" ")
+    print(f"a local pack {waiting[2]:.1%}")
+    by_windows = seconds["by windows"]
+    targets.at_least("speed / just downloading", seconds["just downloading"] / by_windows, 0.7)
+    targets.at_most("share of the time spent waiting, at half that rate", waiting[0], 0.02)
+    targets.at_least("items a second / LitData's", seconds["LitData"] / by_windows, 2)
+    targets.finish()
+
+
+if __name__ == "__main__":
+    main()
