@@ -56,15 +56,26 @@ def test_all_packs_share_one_cap_on_maps_and_read_on_past_it(local, tmp_path, mo
 def test_a_cold_file_is_read_right_and_is_not_mapped(answer, local, monkeypatch):
     def preadv(descriptor, buffers, start, flags):
         if answer == "half in memory":
-            return buffers[0].nbytes // 2
+            return len(buffers[0]) // 2
         raise OSError(errno.EAGAIN if answer == "not in memory" else errno.EOPNOTSUPP, "")
 
     monkeypatch.setattr(store, "_WARM_READS", 1)
+    monkeypatch.setattr(store, "_IN_ORDER_BYTES", 0)
     monkeypatch.setattr(os, "preadv", preadv)
     pack, descriptors = Pack(local), len(os.listdir("/proc/self/fd"))
     assert held(pack) == held(pack) == plain(ITEMS)
     assert bool(maps_under(local)) == (answer == "cannot tell")
     assert len(os.listdir("/proc/self/fd")) == descriptors
+
+
+@on_linux
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_cold_file_is_mapped_if_it_is_read_in_order(step, tmp_path, monkeypatch):
+    pack = Pack(write_pack(tmp_path / "pack", clips(0, store._WARM_READS + 2)))
+    monkeypatch.setattr(os, "preadv", lambda *arguments: 0)
+    for row in range(len(pack))[::step]:
+        pack[row]
+    assert maps_under(tmp_path) == (2 if step == 1 else 0)
 
 
 @pytest.mark.parametrize(("damage", "message"), [("cut", "is cut short"), ("deleted", "is gone")])

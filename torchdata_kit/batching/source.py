@@ -20,7 +20,7 @@ from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.store import ShardStore
 from torchdata_kit.storage.cache.sharing import shared_array, shared_table
 from torchdata_kit.tables.cells import values_at
-from torchdata_kit.tensors import Ints, compact
+from torchdata_kit.tensors import Ints, compact, narrowest_integer
 
 Report = Callable[[int, str], None]
 """Hears of a bad item's row and the cause. It raises, unless bad items are skipped."""
@@ -52,8 +52,9 @@ class Source(ABC):
     def __init__(self, name: str, table: pa.Table, positions: NDArray[Any] | None = None) -> None:
         self.name = self.digest = name
         self.table = without_null_numbers(table.combine_chunks())
-        self.positions = compact(np.arange(len(table)) if positions is None else positions)
-        self.rows = compact(np.arange(len(table)))
+        self.rows = np.arange(len(table), dtype=narrowest_integer(0, len(table)))
+        positions = self.rows if positions is None else positions
+        self.positions = positions if positions.itemsize < 8 else compact(positions)
         self.notes: list[str] = []
         self.removed: dict[str, int] = {}
         self.further_arrays: tuple[str, ...] = ()
@@ -78,6 +79,8 @@ class Source(ABC):
 
     def remove(self, reason: str, unwanted: NDArray[np.bool_]) -> None:
         """Apply a filter, given as one flag for each row of the table."""
+        if not unwanted.any():
+            return
         is_removed = unwanted[self.rows]
         if count := int(is_removed.sum()):
             self.removed[reason] = self.removed.get(reason, 0) + count
@@ -132,7 +135,7 @@ class PackSource(Source):
     store: ShardStore
 
     def __init__(self, name: str, table: pa.Table, index: PackIndex, store: ShardStore) -> None:
-        super().__init__(name, table, index.positions)
+        super().__init__(name, table, index.narrow_positions)
         self.digest = index.header.index.digest
         self.store, self._fields = store, index.header.fields
         self._places = {name: index.places(name) for name in self._fields}
@@ -210,6 +213,10 @@ class PackSource(Source):
 
 def rows_in_split(splits: pa.ChunkedArray, split: str, where: object) -> Ints:
     """The rows whose ``split`` column says so. None at all is a ``DataError``."""
+    if pa.types.is_dictionary(splits.type) and len(splits):
+        names = pa.chunked_array([splits.chunk(0).dictionary])
+        codes = np.asarray(pa.chunked_array(c.indices.fill_null(-1) for c in splits.chunks))
+        return np.flatnonzero(np.isin(codes, rows_in_split(names, split, where), kind="sort"))
     if not len(rows := rows_of_split(splits, split)):
         raise no_such_split(where, split, pc.unique(splits.drop_null()).to_pylist())
     return rows

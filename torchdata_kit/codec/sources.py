@@ -85,7 +85,7 @@ def open_source(
         return _CorpusCodes(as_corpus(source, options), split, config)
     else:
         (index, store), name = _pack_in_memory(source, errors), "records"
-    rows = rows_in_split(index.table["split"], split, name)
+    rows = rows_in_split(index.splits, split, name)
     return PackedCodes(name, index.take(rows), store, config)
 
 
@@ -152,7 +152,7 @@ class PackedCodes(PackSource, CodecSource):
         self.needs_scan = is_bad | is_outside("codes", limits.n_codes)
         # With spare codebooks, the code that is out of range may be in one of those.
         is_bad |= self.needs_scan & (codebooks == limits.n_codebooks)
-        self._known_bad_items = int(is_bad[self.rows].sum())
+        self._known_bad_items = int(is_bad[self.rows].sum()) if is_bad.any() else 0
 
     def known_bad_items(self) -> int:
         return self._known_bad_items

@@ -18,12 +18,13 @@ from numpy.typing import NDArray
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.format import Field, Header
 from torchdata_kit.tables.columns import value_numbers
-from torchdata_kit.tensors import Ints, narrowest_integer
+from torchdata_kit.tensors import Ints, compact, narrowest_integer
 
 SHARD, CRC32, OFFSET, SHAPE = range(4)
 """The columns of ``PackIndex.places``. The shape takes all that are left."""
 
-_SHARD, _POSITION, _PLACES = "pack.shard", "pack.position", "pack.places."
+_SHARD, _POSITION = "pack.shard", "pack.position"
+_PLACES, _SPLIT_CODES = "pack.mappable.places.", "pack.mappable.split"
 _STORAGE_PART = re.compile(r"\.(offset|crc32|min|max|length|dim[0-9]+)\Z")
 
 
@@ -60,6 +61,16 @@ class PackIndex:
     def positions(self) -> Ints:
         """Each row's place in its split when it was first written, which keys its randomness."""
         return np.asarray(self.table[_POSITION], np.int64)
+
+    @property
+    def narrow_positions(self) -> NDArray[Any]:
+        """``positions`` in as few bytes as hold them."""
+        return np.asarray(self.table[_POSITION]) if self.is_mappable else compact(self.positions)
+
+    @property
+    def splits(self) -> pa.ChunkedArray:
+        """The ``split`` column, in a form that is quick to search: perhaps as a dictionary."""
+        return self.table[_SPLIT_CODES if self.is_mappable else "split"]
 
     def item_columns(self) -> pa.Table:
         """The columns that describe items, without those that say where they are stored."""
@@ -144,7 +155,7 @@ def mappable_table(header: Header, columns: Iterable[pa.Table]) -> pa.Table:
             if is_ours and len(column):
                 low, high = pc.min_max(column).as_py().values()
                 column = column.cast(pa.from_numpy_dtype(narrowest_integer(low, high)))
-            if not name.startswith(_PLACES):
+            if not name.startswith("pack.mappable."):
                 names.append(name)
                 narrow.append(pa.table([column], [name]).combine_chunks()[0])
     (index := PackIndex(header, table := pa.table(narrow, names))).validate()
@@ -152,7 +163,9 @@ def mappable_table(header: Header, columns: Iterable[pa.Table]) -> pa.Table:
         places = index.places(name)
         column = pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1])
         table = table.append_column(_PLACES + name, column)
-    return table
+    splits = table["split"].dictionary_encode().unify_dictionaries()
+    codes = pa.from_numpy_dtype(narrowest_integer(-1, len(splits.chunk(0).dictionary)))
+    return table.append_column(_SPLIT_CODES, splits.cast(pa.dictionary(codes, pa.string())))
 
 
 def storage_table(shard: int, fields: Mapping[str, WrittenArrays]) -> pa.Table:

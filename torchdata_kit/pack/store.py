@@ -2,7 +2,7 @@
 
 A remote file is first copied into the cache. An item is then read in one of three ways:
 
-    from a map          if its file has proved to be in memory, or belongs to the current window
+    from a map          if its file proves to be in memory, is read in order, or is in the window
     by a plain read     otherwise, or past the process's cap on maps. Unlike a map, which reads
                         ahead, this takes no more from the disk than the item's own pages
     by a range request  if the file is remote and the cache has no room for it
@@ -34,8 +34,11 @@ T = TypeVar("T")
 Places = Mapping[str, NDArray[Any]]
 """For each array's name, some rows of ``PackIndex.places``."""
 
-# A file is mapped once this many of its items in a row were found in memory.
+# A file is mapped once this many of its items in a row were in memory, or were read in order.
 _WARM_READS = 32
+_IN_ORDER_BYTES = 256 << 10
+_SMALL_BYTES = 16 << 10
+_ALIGNMENT = 8
 
 
 @dataclass(slots=True)
@@ -44,7 +47,20 @@ class _LocalFile:
 
     path: str
     dtype: np.dtype[Any]
-    warm_reads: int = 0
+    size: int
+    reads_to_go: int  # until it is mapped
+    last_cold_stop: int = 0
+    bytes_read: float = 0
+
+    def note_wait(self, start: int, size: int) -> None:
+        """Note that the disk had to be asked for these bytes."""
+        if not 0 <= start - self.last_cold_stop < _IN_ORDER_BYTES:
+            self.reads_to_go = _WARM_READS + 1
+        self.last_cold_stop = start + size
+        # A disk is slow at small reads. After a quarter of the file, the rest in one go costs less.
+        if size < _SMALL_BYTES and 4 * self.bytes_read > self.size:
+            read_ahead(self.path)
+            self.bytes_read = -math.inf  # If it does not stay in memory, once is enough.
 
 
 class ShardStore:
@@ -133,7 +149,8 @@ class ShardStore:
         paths = concurrently(find, files) if self.is_remote else map(find, files)
         for ((name, shard), file), path in zip(unknown.items(), paths, strict=True):
             if path is not None:
-                local = self._local[name][shard] = _LocalFile(path, file.stored_dtype)
+                local = _LocalFile(path, file.stored_dtype, file.size, _WARM_READS)
+                self._local[name][shard] = local
                 if shard in self._window:
                     read_ahead(path)
                     self._map(name, shard, local)
@@ -141,30 +158,39 @@ class ShardStore:
     def _read_local(self, name: str, rows: list[list[int]]) -> list[Any]:
         """Each row's buffer, or ``None`` if its file is not on this machine.
 
-        A row that gets a buffer of its own also gets the offset 0.
+        The rows that are not mapped share a new buffer, and their offsets are changed to suit it.
         """
         maps, files = self._maps[name], self._local[name]
         buffers = [maps.get(row[SHARD]) for row in rows]
-        wanted, pieces = [], []
+        wanted, pieces, end = [], [], 0
         for at, row in enumerate(rows):
             if buffers[at] is None and (file := files.get(row[SHARD])):
-                values = np.empty(math.prod(row[SHAPE:]), file.dtype)
-                pieces.append((file.path, VALUES_START + row[OFFSET] * values.itemsize, values))
-                wanted.append((at, file, values))
-        for cold in read_pieces(pieces):
-            wanted[cold][1].warm_reads = -1
-        for at, file, values in wanted:
-            buffers[at], rows[at][OFFSET] = Buffer.of(values), 0
-            file.warm_reads += 1
-            if file.warm_reads % _WARM_READS == 0 < file.warm_reads:
+                width = file.dtype.itemsize
+                start, size = VALUES_START + row[OFFSET] * width, math.prod(row[SHAPE:]) * width
+                pieces.append((file.path, start, size, end))
+                wanted.append((at, file))
+                file.bytes_read += size
+                row[OFFSET], end = end // width, end + size + -size % _ALIGNMENT
+        if not pieces:
+            return buffers
+        data = np.empty(end, np.uint8)
+        for cold in read_pieces(pieces, data.data):
+            wanted[cold][1].note_wait(*pieces[cold][1:3])
+        by_dtype: dict[np.dtype[Any], Buffer] = {}
+        for at, file in wanted:
+            if (buffer := by_dtype.get(file.dtype)) is None:
+                buffer = by_dtype[file.dtype] = Buffer.of(data.view(file.dtype))
+            buffers[at] = buffer
+            file.reads_to_go -= 1
+            if not file.reads_to_go:
                 self._map(name, rows[at][SHARD], file)
         return buffers
 
     def _map(self, name: str, shard: int, file: _LocalFile) -> None:
+        file.reads_to_go = _WARM_READS
         if can_map():
-            data, size = map_file(file.path), self.header.shards[shard][name].size
-            if len(data) != size:
-                raise DataError(f"{file.path} is cut short: it should have {size:,} bytes.")
+            if len(data := map_file(file.path)) != file.size:
+                raise DataError(f"{file.path} is cut short: it should have {file.size:,} bytes.")
             self._maps[name][shard] = Buffer.of(data[VALUES_START:].view(file.dtype))
 
     def _local_path(self, file: ShardFile) -> str | None:

@@ -3,10 +3,10 @@
 What is small, or finds no room in the cache, stays in the memory of its own process.
 """
 
-import hashlib
 import os
 import pickle
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -31,8 +31,7 @@ def shared_array(cache: Cache | None, values: NDArray[Any]) -> NDArray[Any]:
         return values
     if _reference(pa.py_buffer(values)):
         return values
-    pieces = [values.data.cast("B")]
-    data = _mapped(cache, _digest(pieces), lambda: pieces)
+    data = _mapped_copy(cache, [values.data.cast("B")])
     return values if data is None else data.view(values.dtype).reshape(values.shape)
 
 
@@ -42,10 +41,10 @@ def shared_table(cache: Cache | None, table: pa.Table) -> pa.Table:
         return table
     for place, column in enumerate(table.columns):
         buffers = (buffer for chunk in column.chunks for buffer in chunk.buffers())
-        if not all(map(_reference, filter(None, buffers))):
-            pieces = _arrow_file(pa.table({"": column}))
-            if (data := _mapped(cache, _digest(pieces), pieces.copy)) is not None:
-                table = table.set_column(place, table.field(place), _table_in(data)[0])
+        if all(map(_reference, filter(None, buffers))):
+            continue
+        if (data := _mapped_copy(cache, _arrow_file(pa.table({"": column})))) is not None:
+            table = table.set_column(place, table.field(place), _table_in(data)[0])
     return table
 
 
@@ -98,6 +97,21 @@ def _mapped(cache: Cache, key: str, make: Callable[[], Pieces]) -> NDArray[np.ui
         return None
 
 
+def _mapped_copy(cache: Cache, pieces: Pieces) -> NDArray[np.uint8] | None:
+    """These bytes from a file. A checksum and a comparison take half the time of a real hash."""
+    size = crc32 = 0
+    for piece in pieces:
+        size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
+    if (data := _mapped(cache, f"{size} bytes with the CRC-32 {crc32}", lambda: pieces)) is None:
+        return None
+    stored, start = pa.py_buffer(data), 0
+    for piece in map(pa.py_buffer, pieces):
+        if not piece.equals(stored.slice(start, piece.size)):
+            return None
+        start += piece.size
+    return data
+
+
 def _map(path: str) -> NDArray[np.uint8]:
     data = _maps.get(path)
     return _maps.setdefault(path, map_file(path)) if data is None else data
@@ -109,13 +123,6 @@ def _reference(buffer: pa.Buffer) -> _Reference | None:
         if 0 <= start <= len(data) - buffer.size:
             return path, start, start + buffer.size
     return None
-
-
-def _digest(pieces: Pieces) -> str:
-    hasher = hashlib.sha256()
-    for piece in pieces:
-        hasher.update(piece)
-    return hasher.hexdigest()
 
 
 class _PieceSink:
