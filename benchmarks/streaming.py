@@ -135,6 +135,7 @@ def main():
 
         with slow_server(endpoint) as slow:
             servers.use_endpoint(slow)
+            os.environ["AWS_ALLOW_HTTP"] = "true"  # For LitData, since loopback has no TLS.
             runs = {"just downloading": [], "by windows": [], "LitData": [], "a local pack": []}
             for _ in range(ROUNDS):
                 runs["just downloading"].append(download(f"{bucket}/mels", copy := next(folders)))

@@ -123,7 +123,7 @@ class PackIndex:
         ids = value_numbers(self.table["id"]) << 32 | np.asarray(self.table[f"{name}.crc32"])
         _, firsts, numbers = np.unique(ids, return_index=True, return_inverse=True)
         is_alike = (self.shapes(name) == self.shapes(name)[firsts[numbers]]).all(1)
-        return np.where(is_alike, places[firsts[numbers]], places)
+        return np.asarray(np.where(is_alike, places[firsts[numbers]], places))
 
     def validate(self) -> None:
         """Raise a ``ValueError`` unless the columns are right and each array is inside its file."""

@@ -204,7 +204,7 @@ class ShardStore:
             copy = cached_file(self.cache, source, key=file.digest, group=group, **content)
         except FileNotFoundError:
             return None  # A range request finds out whether it is the source that is gone.
-        return copy and copy.url
+        return None if copy is None else copy.url
 
     def _fetch(self, wanted: list[tuple[str, list[int]]]) -> list[Buffer]:
         """A buffer for each ``(array's name, place)``, from range requests."""
