@@ -1,4 +1,4 @@
-"""An epoch by windows on a mel pack six times the cache, with 20 ms added to each request.
+"""An epoch by windows on a mel pack four times the cache, with 20 ms added to each request.
 
 The server is SeaweedFS if TORCHDATA_KIT_WEED names its binary, and moto otherwise. Shards have
 8 MB, and not 64, so that the run is short. All times are wall times, so run it on a quiet machine.
@@ -8,7 +8,9 @@ import contextlib
 import multiprocessing
 import os
 import shutil
+import ssl
 import statistics
+import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,25 +29,38 @@ from torchdata_kit import Cache, DDPIndexBatchSampler, MelSpecDataset, Pack, Res
 
 LATENCY = 0.02
 MELS = {"mel": ("float32", (80, 430))}
-SHARDS, ITEMS_PER_SHARD, WINDOW = 96, 80, 8
+SHARDS, ITEMS_PER_SHARD, WINDOW = 64, 80, 8
 ITEMS = SHARDS * ITEMS_PER_SHARD
-WORKERS, ROUNDS = 2, 3
+# Named, since writing LitData's chunks changes the default way to start a process.
+WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 
 
 @contextlib.contextmanager
-def slow_server(upstream):
-    """The endpoint of a proxy in a process of its own, which takes no time from this one's GIL."""
+def slow_server(upstream, folder):
+    """Send this process's requests through a proxy, which has a process and so a GIL of its own.
+
+    It speaks HTTPS, as a real store does, and as LitData needs.
+    """
+    key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=127.0.0.1"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    files = ["-keyout", key, "-out", certificate]
+    subprocess.run([*command.split(), *files], check=True, capture_output=True)
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    (process := context.Process(target=_serve, args=(upstream, theirs), daemon=True)).start()
+    (process := context.Process(target=_serve, args=(upstream, certificate, key, theirs))).start()
+    theirs.close()
     try:
-        yield ours.recv()
+        servers.use_endpoint(ours.recv())
+        os.environ.update(AWS_CA_BUNDLE=certificate, SSL_CERT_FILE=certificate)
+        yield
     finally:
         process.kill()
 
 
-def _serve(upstream, pipe):
-    with Proxy(upstream, LATENCY) as proxy:
+def _serve(upstream, certificate, key, pipe):
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    with Proxy(upstream, LATENCY, tls) as proxy:
         pipe.send(proxy.endpoint)
         pipe.recv()
 
@@ -67,21 +82,21 @@ def our_loader(source, limit, folder):
     dataset = MelSpecDataset(source, "train", cache=Cache(folder, limit))
     windows = {"shards": dataset.shards, "window": WINDOW}
     sampler = DDPIndexBatchSampler(lengths=dataset.lengths, batch_size=BATCH_SIZE, **windows)
-    return ResumableLoader(dataset, batch_sampler=sampler, num_workers=WORKERS)
+    return ResumableLoader(dataset, batch_sampler=sampler, **WORKERS)
 
 
-def lit_data_loader(url, limit, folder):
+def lit_data_loader(url, folder):
+    """With room for the whole pack, since it warns against a cache as small as ours."""
     import litdata
 
     dataset = litdata.StreamingDataset(
         url,
         cache_dir=str(folder),
-        max_cache_size=limit,
+        max_cache_size="50GB",
         shuffle=True,
         storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]},
     )
-    options = {"batch_size": BATCH_SIZE, "collate_fn": pad, "num_workers": WORKERS}
-    return litdata.StreamingDataLoader(dataset, **options)
+    return litdata.StreamingDataLoader(dataset, batch_size=BATCH_SIZE, collate_fn=pad, **WORKERS)
 
 
 def write_for_lit_data(pack, folder):
@@ -110,11 +125,15 @@ def epoch(make_loader, folder, step_seconds=0):
         time.sleep(step_seconds)
         asked = time.perf_counter()
     assert items == ITEMS
+    del loader
+    shutil.rmtree(folder, ignore_errors=True)  # Before the system spends time on saving it.
     return asked - start, sum(waits) / (sum(waits) + len(waits) * step_seconds)
 
 
 def main():
-    arguments(__doc__).parse_args()
+    parser = arguments(__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
     os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # It would ask the package index.
     torch.set_num_threads(1)
     targets, load = Targets(), os.getloadavg()[0]
@@ -130,25 +149,24 @@ def main():
         sizes = sorted(file.stat().st_size for file in pack.glob("shard-*"))
         limit, folders = sum(sizes[-2 * WINDOW :]), (scratch / str(n) for n in range(100))
         ours = partial(our_loader, f"{bucket}/mels", limit)
-        theirs = partial(lit_data_loader, f"{bucket}/chunks", limit)
+        theirs = partial(lit_data_loader, f"{bucket}/chunks")
         local = partial(our_loader, pack, limit)
 
-        with slow_server(endpoint) as slow:
-            servers.use_endpoint(slow)
-            os.environ["AWS_ALLOW_HTTP"] = "true"  # For LitData, since loopback has no TLS.
+        with slow_server(endpoint, scratch):
             runs = {"just downloading": [], "by windows": [], "LitData": [], "a local pack": []}
-            for _ in range(ROUNDS):
+            for _ in range(rounds):
                 runs["just downloading"].append(download(f"{bucket}/mels", copy := next(folders)))
                 shutil.rmtree(copy)
                 for name, make in zip(list(runs)[1:], (ours, theirs, local), strict=True):
                     runs[name].append(epoch(make, next(folders))[0])
+                    print(f"{name}: {runs[name][-1]:.2f} s", flush=True)
             seconds = {name: statistics.median(each) for name, each in runs.items()}
             step = 2 * seconds["just downloading"] / (ITEMS / BATCH_SIZE)
             waiting = [epoch(make, next(folders), step)[1] for make in (ours, theirs, local)]
 
     server = "SeaweedFS" if os.environ.get(servers.WEED) else "moto"
     print(f"{server} on loopback, {sum(sizes) / 1e6:.0f} MB, a cache of {limit / 1e6:.0f} MB")
-    print(f"load average {load:.1f} at the start, on {os.cpu_count()} cores; {WORKERS} workers")
+    print(f"load average {load:.1f} at the start, on {os.cpu_count()} cores")
     for name, each in seconds.items():
         print(f"  {name:18}{each:6.2f} s {sum(sizes) / each / 1e6:6.0f} MB/s {ITEMS / each:7.0f}/s")
     print(f"waiting with steps of {step * 1e3:.0f} ms: LitData {waiting[1]:.1%},", end=" ")

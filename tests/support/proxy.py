@@ -30,11 +30,13 @@ class Proxy:
     """``with Proxy(endpoint) as proxy``, then point clients at ``proxy.endpoint``.
 
     ``latency`` is the seconds added to each request, and ``requests`` lists every one that
-    arrived. It runs on threads of this process, and serves other processes too.
+    arrived. It runs on threads of this process, and serves other processes too. With ``tls``, a
+    server's ``SSLContext``, it speaks HTTPS.
     """
 
-    def __init__(self, upstream, latency=0.0):
+    def __init__(self, upstream, latency=0.0, tls=None):
         self.latency = latency
+        self._tls = tls
         self.requests = []
         self._upstream = urlsplit(upstream).netloc
         self._faults = []
@@ -52,7 +54,7 @@ class Proxy:
 
     @property
     def endpoint(self):
-        return f"http://127.0.0.1:{self._port}"
+        return f"{'https' if self._tls else 'http'}://127.0.0.1:{self._port}"
 
     def fail(self, fault, times=1, when=lambda request: True, message="Injected.", code=None):
         """Spoil the next ``times`` requests (``math.inf`` for all) that ``when`` accepts.
@@ -97,6 +99,8 @@ class Proxy:
         """Listen, on the same port as before."""
         self._server = _Server(("127.0.0.1", self._port), _Handler)
         self._server.proxy = self
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
         self._port = self._server.server_address[1]
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
