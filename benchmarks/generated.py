@@ -24,10 +24,10 @@ def generated_pack(folder, arrays, shards, items_per_shard, *, distinct_files=Tr
     so that it is as large as a real one.
     """
     folder.mkdir(parents=True)
-    rng = np.random.default_rng(seed)
     fields = {name: Field.of(dtype, len(shape)) for name, (dtype, shape) in arrays.items()}
     files, waiting, writer = [], [], None
     for shard in range(shards):
+        rng = np.random.default_rng(seed + shard)
         if distinct_files or not shard:
             made = {n: _write(folder, rng, *each, items_per_shard) for n, each in arrays.items()}
         files.append({name: file for name, (file, _) in made.items()})

@@ -37,7 +37,10 @@ class Remote(LocalFileSystem):
 
 
 def in_a_fresh_process(measure, *arguments, release=None):
-    """``measure(*arguments)``, with this library or with the release in that folder."""
+    """``measure(*arguments)``, with this library or with the release in that folder.
+
+    It is away from the heap that packing leaves behind, whose holes would be filled or copied.
+    """
     with tempfile.TemporaryDirectory() as first, ProcessPoolExecutor(1, SPAWN) as fresh:
         if release:  # Its package alone, without its benchmarks.
             Path(first, "torchdata_kit").symlink_to(release.resolve() / "torchdata_kit")
@@ -71,8 +74,10 @@ def many_shards(scratch, targets):
 
     codes = {"codes": SHORT_TOKENS["codes"]}
     per_pack = -(-SHARDS // PACKS)
-    one = generated_pack(scratch / "one", codes, SHARDS, 2)
-    several = [generated_pack(scratch / f"of{n}", codes, per_pack, 2, seed=n) for n in range(PACKS)]
+    one = generated_pack(scratch / "one", codes, PACKS * per_pack, 2)
+    # They have the same files as the one, so that the cache is filled only once.
+    firsts = range(0, SHARDS, per_pack)
+    several = [generated_pack(scratch / f"from{n}", codes, per_pack, 2, seed=n) for n in firsts]
     small = [generated_pack(scratch / f"small{n}", codes, 1, 4000, seed=n) for n in range(PACKS)]
     files = [str(file) for file in one.glob("shard-*")]
     rng = np.random.default_rng(0)
@@ -184,7 +189,7 @@ def private_bytes():
     """Resident memory that is not a mapped file, as the page cache owns those."""
     gc.collect()
     memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 def worker_bytes(dataset, sender):

@@ -6,28 +6,20 @@ import multiprocessing
 import os
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from benchmarks.corpora import generated_records, text_corpus
 from benchmarks.harness import Targets, arguments, interleave
+from benchmarks.large_packs import in_a_fresh_process, private_bytes
 from torchdata_kit import CodecConfig, CodecMaskDataset, pack_codec
 from torchdata_kit.batching.indices import epoch_indices
 
 ITEMS = 1_000_000
 PR_SET_THP_DISABLE = 41
 SHORT_CLIPS = CodecConfig(audio_min_length=0)
-
-
-def private_bytes():
-    """Resident memory that is not a mapped file, as the page cache owns those."""
-    gc.collect()
-    memory = psutil.Process().memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
 
 
 def open_cost(small_pack, pack):
@@ -86,12 +78,6 @@ def growth_and_control(pack):
     dataset = CodecMaskDataset(pack, config=SHORT_CLIPS)
     growth, ids = worker_growth(dataset), list(dataset.ids)
     return growth, worker_growth(dataset, lambda batch: [ids[index] for index in batch])
-
-
-def in_a_fresh_process(measure, *arguments):
-    """Away from the heap that packing leaves behind, whose holes would be filled or copied."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(measure, *arguments).result()
 
 
 def packing(corpus):
