@@ -80,7 +80,9 @@ class CacheFolder:
     def locked(self, lock: str = "folder") -> Iterator[None]:
         """Take a lock. The folder's own guards the set of files, the ledger and new claims."""
         os.makedirs(self._path("locks"), exist_ok=True)
-        with file_lock(self._path("locks", f"{lock}.lock")).acquire(poll_interval=0.005):
+        # The others last for a download, and dozens of threads may be waiting for them.
+        pause = 0.005 if lock == "folder" else 0.03
+        with file_lock(self._path("locks", f"{lock}.lock")).acquire(poll_interval=pause):
             yield
 
     def file_locked(self, name: str) -> contextlib.AbstractContextManager[None]:
