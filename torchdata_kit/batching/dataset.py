@@ -277,5 +277,6 @@ def fingerprints_of(dataset: BatchedDataset) -> Fingerprints:
     selection = dataset._selection
     sources = [source.digest for source in selection.sources]
     ids = text_digest(selection.table(["id"])["id"])
+    pa.default_memory_pool().release_unused()  # It has just held a copy of every id.
     settings = [dataset._seed, dataset._is_training, dataset._random_settings()]
     return Fingerprints(ids, digest(sources), digest(sorted(sources)), digest(settings))
