@@ -29,6 +29,7 @@ from torchdata_kit.batching.ragged_batch import RaggedBatch
 from torchdata_kit.batching.ranks import warn_on_first_rank
 from torchdata_kit.batching.reading import BatchReader
 from torchdata_kit.batching.selection import Selection, chosen_items, selected_rows
+from torchdata_kit.batching.shard_files import ShardFiles
 from torchdata_kit.batching.source import Source
 from torchdata_kit.batching.transforms import RecordFunctions
 from torchdata_kit.errors import ConfigError, DataError, require_int
@@ -76,17 +77,23 @@ class BatchedDataset(Dataset[Item], ABC):
     @cached_property
     def lengths(self) -> Ints:
         """The most time steps that each item can need in a batch."""
-        return read_only(self._widths(self.frames))
+        return read_only(self._selection.shared(self._widths(self.frames)))
 
     @cached_property
     def frames(self) -> Ints:
         """Each item's stored number of frames."""
-        return read_only(self._selection.gather(lambda source, rows: source.frames(rows)))
+        frames = self._selection.gather(lambda source, rows: source.frames(rows))
+        return read_only(self._selection.shared(frames))
 
-    @property
+    @cached_property
     def groups(self) -> Ints:
         """Each item's position in the list of sources."""
-        return read_only(self._selection.groups)
+        return read_only(self._selection.groups.astype(np.int64))
+
+    @property
+    def shards(self) -> Ints:
+        """Each item's shard, numbered over all sources, for the sampler's ``shards=``."""
+        return self._shard_files.of_items(self._selection)
 
     @cached_property
     def ids(self) -> Sequence[str]:
@@ -115,6 +122,10 @@ class BatchedDataset(Dataset[Item], ABC):
         evaluation = self.select(np.ones(len(self), bool))
         evaluation._is_training = False
         return evaluation
+
+    def prefetch(self) -> None:
+        """Download the shards of these items into the cache. Only remote packs have any."""
+        self._shard_files.fill_cache(np.flatnonzero(np.bincount(self.shards)).tolist())
 
     def __len__(self) -> int:
         return len(self._selection)
@@ -202,6 +213,8 @@ class BatchedDataset(Dataset[Item], ABC):
         items = np.fromiter(map(operator.index, indices), np.int64, len(indices))
         if not len(items):
             raise ConfigError("A batch needs at least one index.")
+        if window := getattr(indices[0], "window", None):
+            self._shard_files.enter(window)
         epoch_key = epoch_keys(indices, self._is_training)
         batch, keys = self._reader.read(self._selection, items, epoch_key)
         if not len(keys):
@@ -238,6 +251,11 @@ class BatchedDataset(Dataset[Item], ABC):
         )
 
     @cached_property
+    def _shard_files(self) -> ShardFiles:
+        columns = None if self._reader.functions else self._reader.columns
+        return ShardFiles(self._selection.sources, columns)
+
+    @cached_property
     def _stand_ins(self) -> StandIns:
         return StandIns(self.lengths)
 
@@ -249,10 +267,16 @@ def read_only(values: NDArray[Any]) -> NDArray[Any]:
     return view
 
 
+def shard_files_of(dataset: BatchedDataset) -> ShardFiles:
+    """The files behind ``dataset.shards``, for the loader that fetches them ahead."""
+    return dataset._shard_files
+
+
 def fingerprints_of(dataset: BatchedDataset) -> Fingerprints:
     """What a loader's state remembers of its dataset."""
     selection = dataset._selection
     sources = [source.digest for source in selection.sources]
     ids = text_digest(selection.table(["id"])["id"])
+    pa.default_memory_pool().release_unused()  # It has just held a copy of every id.
     settings = [dataset._seed, dataset._is_training, dataset._random_settings()]
     return Fingerprints(ids, digest(sources), digest(sorted(sources)), digest(settings))

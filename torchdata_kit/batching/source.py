@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,16 +13,19 @@ from numpy.typing import NDArray
 from torchdata_kit.batching.columns import without_null_numbers
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record, Records
 from torchdata_kit.errors import DataError
-from torchdata_kit.pack.index import PackIndex
+from torchdata_kit.pack.index import SHARD, PackIndex
 from torchdata_kit.pack.ragged import Order
 from torchdata_kit.pack.rows import rows_of_split
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.store import ShardStore
+from torchdata_kit.storage.cache.sharing import shared_array, shared_table
 from torchdata_kit.tables.cells import values_at
-from torchdata_kit.tensors import Ints, compact
+from torchdata_kit.tensors import Ints, compact, narrowest_integer
 
 Report = Callable[[int, str], None]
 """Hears of a bad item's row and the cause. It raises, unless bad items are skipped."""
+
+_LOOSE_ROWS_PER_SHARD = 512
 
 
 class Source(ABC):
@@ -39,15 +43,18 @@ class Source(ABC):
         further_arrays: the other arrays, which ``columns=`` can name.
         notes: what else a dataset's ``repr`` should say.
         digest: tells this source from others, even from one with the same ids.
+        store: what reads its shards, if it is a pack.
     """
 
     main_arrays: ClassVar[Mapping[str, Order]]
+    store: ShardStore | None = None
 
     def __init__(self, name: str, table: pa.Table, positions: NDArray[Any] | None = None) -> None:
         self.name = self.digest = name
         self.table = without_null_numbers(table.combine_chunks())
-        self.positions = compact(np.arange(len(table)) if positions is None else positions)
-        self.rows = compact(np.arange(len(table)))
+        self.rows = np.arange(len(table), dtype=narrowest_integer(0, len(table)))
+        positions = self.rows if positions is None else positions
+        self.positions = positions if positions.itemsize < 8 else compact(positions)
         self.notes: list[str] = []
         self.removed: dict[str, int] = {}
         self.further_arrays: tuple[str, ...] = ()
@@ -57,12 +64,23 @@ class Source(ABC):
         """All that ``columns=`` can name."""
         return [*self.table.column_names, *self.further_arrays]
 
+    @property
+    def shard_count(self) -> int:
+        """How many numbers ``shards`` can give."""
+        return -(-len(self.table) // _LOOSE_ROWS_PER_SHARD)
+
+    def shards(self, rows: Ints) -> NDArray[Any]:
+        """The shard of each of these rows. Of loose files, a run of rows counts as one."""
+        return rows // _LOOSE_ROWS_PER_SHARD
+
     def describe(self, row: int) -> str:
         """The source and the id of a row, for a message."""
         return f"{self.name}, item {self.table['id'][int(row)].as_py()!r}"
 
     def remove(self, reason: str, unwanted: NDArray[np.bool_]) -> None:
         """Apply a filter, given as one flag for each row of the table."""
+        if not unwanted.any():
+            return
         is_removed = unwanted[self.rows]
         if count := int(is_removed.sum()):
             self.removed[reason] = self.removed.get(reason, 0) + count
@@ -114,14 +132,30 @@ class PackSource(Source):
     """
 
     needs_scan: NDArray[np.bool_]
+    store: ShardStore
 
     def __init__(self, name: str, table: pa.Table, index: PackIndex, store: ShardStore) -> None:
-        super().__init__(name, table, index.positions)
+        super().__init__(name, table, index.narrow_positions)
         self.digest = index.header.index.digest
-        self._store, self._fields = store, index.header.fields
+        self.store, self._fields = store, index.header.fields
         self._places = {name: index.places(name) for name in self._fields}
         self._stored_main = [name for name in self.main_arrays if name in self._fields]
         self.further_arrays = tuple(name for name in self._fields if name not in self.main_arrays)
+
+    @property
+    def shard_count(self) -> int:
+        return len(self.store.header.shards)
+
+    def shards(self, rows: Ints) -> NDArray[Any]:
+        return np.asarray(self._places[self._stored_main[0]][rows, SHARD])
+
+    def share(self) -> None:
+        """Keep all that has a value for each row once for the machine, if the pack is large."""
+        share = partial(shared_array, self.store.cache)
+        self.table = shared_table(self.store.cache, self.table)
+        self.positions, self.rows = share(self.positions), share(self.rows)
+        self.needs_scan = share(self.needs_scan)
+        self._places = {name: share(places) for name, places in self._places.items()}
 
     def known_bad_items(self) -> int:
         return int(self.needs_scan[self.rows].sum())
@@ -160,7 +194,7 @@ class PackSource(Source):
 
     def _read_unchecked(self, rows: Ints, columns: Sequence[str]) -> RaggedBatch:
         names = self._stored_main + [name for name in columns if name in self.further_arrays]
-        arrays = self._store.read({name: self._places[name].take(rows, 0) for name in names})
+        arrays = self.store.read({name: self._places[name].take(rows, 0) for name in names})
         values = {
             name: [view.astype(self._fields[name].dtype) for view in arrays.pop(name).views()]
             if name in self.further_arrays
@@ -179,6 +213,10 @@ class PackSource(Source):
 
 def rows_in_split(splits: pa.ChunkedArray, split: str, where: object) -> Ints:
     """The rows whose ``split`` column says so. None at all is a ``DataError``."""
+    if pa.types.is_dictionary(splits.type) and len(splits):
+        names = pa.chunked_array([splits.chunk(0).dictionary])
+        codes = np.asarray(pa.chunked_array(c.indices.fill_null(-1) for c in splits.chunks))
+        return np.flatnonzero(np.isin(codes, rows_in_split(names, split, where), kind="sort"))
     if not len(rows := rows_of_split(splits, split)):
         raise no_such_split(where, split, pc.unique(splits.drop_null()).to_pylist())
     return rows

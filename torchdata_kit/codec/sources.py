@@ -40,7 +40,7 @@ from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.ragged import SHAPE, Ragged
 from torchdata_kit.pack.rows import split_positions
 from torchdata_kit.pack.shards import Arrays, ShardWriter
-from torchdata_kit.pack.store import MemoryStore, ShardStore
+from torchdata_kit.pack.store import MemoryStore, ShardStore, checked_cache
 from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, StorageOptions
 from torchdata_kit.tensors import Ints, compact
@@ -78,14 +78,14 @@ def open_source(
     form, source = identify(source, options)
     store: ShardStore
     if form == "pack":
-        index, name = open_pack(source), str(source)
+        index, name = open_pack(source, checked_cache(cache)), str(source)
         check_is_codec(index.header, source)
         store = ShardStore(source, index.header, cache, verify)
     elif form == "text corpus" or isinstance(source, Location):
         return _CorpusCodes(as_corpus(source, options), split, config)
     else:
         (index, store), name = _pack_in_memory(source, errors), "records"
-    rows = rows_in_split(index.table["split"], split, name)
+    rows = rows_in_split(index.splits, split, name)
     return PackedCodes(name, index.take(rows), store, config)
 
 
@@ -129,9 +129,9 @@ class PackedCodes(PackSource, CodecSource):
                     f"{name} was packed with {setting}={stored:g}, but the config says "
                     f"{getattr(config, setting)}. Pass CodecConfig({setting}={stored:g})."
                 )
-        table, (codebooks, frames) = index.item_columns(), index.shapes("codes").T
+        table, (codebooks, frames) = index.item_columns(), index.sizes("codes")
         if "frames" not in table.column_names:
-            table = table.append_column("frames", pa.array(frames))
+            table = table.append_column("frames", pa.array(frames.astype(np.int64)))
         super().__init__(name, table, index, store)
         self.vocab, self._limits = dict(metadata.get("vocab", {})), limits
         self._bounds = limits.n_codebooks, limits.n_codes, limits.n_text_ids
@@ -152,7 +152,7 @@ class PackedCodes(PackSource, CodecSource):
         self.needs_scan = is_bad | is_outside("codes", limits.n_codes)
         # With spare codebooks, the code that is out of range may be in one of those.
         is_bad |= self.needs_scan & (codebooks == limits.n_codebooks)
-        self._known_bad_items = int(is_bad[self.rows].sum())
+        self._known_bad_items = int(is_bad[self.rows].sum()) if is_bad.any() else 0
 
     def known_bad_items(self) -> int:
         return self._known_bad_items
