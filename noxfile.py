@@ -19,8 +19,19 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 BENCHMARKS = (
-    *("codec", "scale", "patterns", "sampling", "mel", "decoding", "layouts", "lm"),
-    *("peers", "remote", "cache", "merge_splits", "image_pairs"),
+    *(
+        "codec",
+        "scale",
+        "patterns",
+        "sampling",
+        "mel",
+        "decoding",
+        "layouts",
+        "waves",
+        "encoding",
+        "lm",
+    ),
+    *("peers", "remote", "cache", "streaming", "large_packs", "merge_splits", "image_pairs"),
 )
 # What `lowest` runs: all that needs no extra, and no test tool beyond the group test-core.
 CORE_TESTS = (

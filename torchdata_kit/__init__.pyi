@@ -36,5 +36,7 @@ from .pack.writer import PackWriter as PackWriter
 from .sampling.loader import ResumableLoader as ResumableLoader
 from .sampling.sampler import DDPIndexBatchSampler as DDPIndexBatchSampler
 from .storage.cache import Cache as Cache
+from .wave.dataset import WaveDataset as WaveDataset
+from .wave.packing import pack_audio as pack_audio
 
 __version__: str

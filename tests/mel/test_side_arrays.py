@@ -14,6 +14,7 @@ from torchdata_kit import (
     MelRecipe,
     MelSpecDataset,
     PadCollate,
+    TileCollate,
     pack_mels,
 )
 from torchdata_kit.batching.aligned import _whole_rate
@@ -89,6 +90,14 @@ def test_an_array_that_is_not_along_time_cannot_be_aligned(pack):
     )
     with pytest.raises(DataError, match="must cut the other too"):
         halved[5]
+
+
+@pytest.mark.parametrize("collate", [PadCollate(0, side="left"), TileCollate()])
+def test_an_aligned_array_needs_its_own_collate_unless_mels_are_padded_on_the_right(pack, collate):
+    with pytest.raises(ConfigError, match="'f0' would be padded on the right"):
+        MelSpecDataset(pack, collate=collate, aligned=["f0"])
+    batch = batch_of(MelSpecDataset(pack, collate=collate, aligned=["f0"], columns={"f0": collate}))
+    assert torch.equal(batch["f0"], batch["mel"][:, 0])
 
 
 def test_a_key_that_a_transform_adds_reaches_the_batch_if_it_is_named(pack):

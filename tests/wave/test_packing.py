@@ -81,3 +81,20 @@ def test_packing_needs_neither_torch_nor_numba():
     heavy = "sorted({'torch', 'numba'} & sys.modules.keys())"
     code = f"import sys; from torchdata_kit import pack_audio; sys.exit({heavy} or 0)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+def test_appending_adds_only_new_clips_and_only_at_the_packs_rate(as_files, tmp_path):
+    def source(count):
+        waves = {f"n{number}": make_wave(number) for number in range(count)}
+        put(tmp_path / "in", {f"{name}.wav": sound(wave) for name, wave in waves.items()})
+        records = [{"name": name, "audio": wave, **AT_16K} for name, wave in waves.items()]
+        return tmp_path / "in" if as_files else records
+
+    pack_audio(source(2), tmp_path / "pack", **AT_16K)
+    report = pack_audio(source(3), tmp_path / "pack", append=True, **AT_16K)
+    assert (report.items, report.appended, report.already_packed) == (3, 1, 2)
+    whole = pack_audio(source(3), tmp_path / "whole", **AT_16K).dest
+    assert items_of(WaveDataset(tmp_path / "pack")) == items_of(WaveDataset(whole))
+    with pytest.raises(ValueError, match="sample_rate"):
+        pack_audio(source(4), tmp_path / "pack", append=True, sample_rate=8000)

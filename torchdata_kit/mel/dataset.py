@@ -120,6 +120,7 @@ class MelSpecDataset(ClipDataset):
         functions = MelFunctions(transform, MelExpectation(self._recipe))
         self._use(sources, None if transform is None else functions, TEXTS, [DROPPED])
         hop = self._recipe.hop_length if self._recipe else None
+        self._check_aligned_collates()
         self._alignment = Alignment.of(self._aligned, sources, hop)
         # Whisper's floor follows the peak of the whole clip, which a crop does not show.
         if self._recipe and not self._recipe.whisper_scaling:
@@ -148,6 +149,15 @@ class MelSpecDataset(ClipDataset):
         uniforms(np.zeros(1, np.uint64), 0, 1)
         if self._recipe and self._has_files:
             MelExpectation(self._recipe).with_mel({"audio": np.zeros(1, np.float32)})
+
+    def _check_aligned_collates(self) -> None:
+        """Arrays are padded on the right by default, so beside any other mel they would shift."""
+        plain = [name for name in self._aligned if name not in dict(self._own_collates)]
+        if plain and getattr(self._mels, "side", None) != "right":
+            raise ConfigError(
+                f"{plain[0]!r} would be padded on the right, and so would not stay aligned with "
+                f"mels from {self._mels}. Give it a matching collate: columns={{{plain[0]!r}: ...}}."
+            )
 
     def _random_settings(self) -> object:
         return self._max_frames, self._crops_at_random, self._dropout

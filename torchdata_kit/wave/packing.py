@@ -14,7 +14,7 @@ from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.identify import as_manifest
 from torchdata_kit.corpora.listing import Converted
 from torchdata_kit.corpora.paths import PathMap
-from torchdata_kit.corpora.records import RecordLoader
+from torchdata_kit.corpora.records import RecordLoader, carried_over
 from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
 from torchdata_kit.corpora.storing import AudioLoader, store_corpus
 from torchdata_kit.corpora.suspicions import clip_warnings
@@ -39,6 +39,7 @@ def pack_audio(
     path_map: PathMap = None,
     on_error: str = "raise",
     overwrite: bool = False,
+    append: bool = False,
     executor: Executor | None = None,
     storage_options: StorageOptions = None,
 ) -> PackReport:
@@ -47,11 +48,12 @@ def pack_audio(
     ``source`` is anything that the dataset reads, or an iterable of dicts with ``audio`` and
     ``sample_rate``. A record's other fields are a manifest's columns, or further arrays. Samples
     beyond full scale are clipped, and the report warns of each such clip. A rerun after a kill
-    keeps the finished shards.
+    keeps the finished shards. ``append=True`` adds what the pack at ``dest`` lacks.
     """
     rate = require_int("sample_rate", sample_rate, 1)
     folder = Location.of(dest, storage_options)
-    job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor)
+    job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor, append=append)
+    job.check("wave", {"sample_rate": rate})
     sources, positions = _identified(source, storage_options), None
     form, first = sources[0]
     metadata: dict[str, Any] = {}
@@ -60,12 +62,14 @@ def pack_audio(
         index = index_of(pack)
         check_has_waves(index.header, first)
         own_rate = stored_rate(index.header, None, first)
-        positions = index.positions  # They decide the splits and the randomness.
-        metadata = {key: pack.metadata[key] for key in {VALIDATION_FROM_TRAIN} & {*pack.metadata}}
+        if VALIDATION_FROM_TRAIN in pack.metadata and not job.fields:
+            metadata = {VALIDATION_FROM_TRAIN: pack.metadata[VALIDATION_FROM_TRAIN]}
         records = (_as_record(item, own_rate) for item in pack)
         # Rows of one clip may still differ in their further arrays, which only a digest shows.
         identities = index.clip_numbers("wave") if len(index.header.fields) == 1 else None
-        rows, clips, warnings = _store_records(job, _WaveRecords(True, identities), records, rate)
+        reader = _WaveRecords(True, identities)
+        rows, clips, warnings = _store_records(job, reader, records, rate)
+        rows, positions = carried_over(job, index, reader, rows)
     elif form == "records":
         rows, clips, warnings = _store_records(job, _WaveRecords(True), source, rate)
     else:
@@ -96,9 +100,10 @@ def _as_record(item: dict[str, Any], rate: int) -> dict[str, Any]:
 def _store_records(
     job: PackJob, reader: _WaveRecords, records: Iterable[Any], rate: int
 ) -> tuple[pa.Table, Ints, tuple[str, ...]]:
-    clips = reader.clips(records, job.report)
+    convert = partial(_record_as_stored, rate)
+    clips = reader.new_clips(records, job, convert)
     sized = ((clip, sum(array.nbytes for array in clip.arrays.values())) for clip in clips)
-    job.store(Converted(RecordLoader(), partial(_record_as_stored, rate)), sized)
+    job.store(Converted(RecordLoader(), convert), sized)
     rows, numbers = reader.rows().drop_columns("name"), reader.clip_numbers()
     return rows, numbers, tuple(clip_warnings(rows, numbers, job.seconds(), job.warnings))
 
