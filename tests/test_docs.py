@@ -39,6 +39,12 @@ def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch)
             exec(code, vars(module))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md"])
+def test_the_first_pages_give_no_warning(name, tmp_path, monkeypatch):
+    test_the_code_of_a_page_runs_from_top_to_bottom(ROOT / name, tmp_path, monkeypatch)
+
+
 @each_page
 def test_links_lead_to_files_and_headings_that_exist(page):
     for link in re.findall(r"\]\((?!https?:)([^)]+)\)", FENCED.sub("", text_of(page))):

@@ -156,7 +156,7 @@ class MelSpecDataset(ClipDataset):
         if plain and getattr(self._mels, "side", None) != "right":
             raise ConfigError(
                 f"{plain[0]!r} would be padded on the right, and so would not stay aligned with "
-                f"mels from {self._mels}. Give it a matching collate: columns={{{plain[0]!r}: ...}}."
+                f"mels from {self._mels}. Give it such a collate: columns={{{plain[0]!r}: ...}}."
             )
 
     def _random_settings(self) -> object:
