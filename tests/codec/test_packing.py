@@ -178,9 +178,10 @@ def test_a_split_is_read_right_from_a_shard_that_it_shares_with_other_shapes(tmp
     assert [item["y"].tolist() for item in dataset] == [each["codes"].tolist() for each in records]
 
 
-def test_a_pack_is_no_source_and_a_corpus_is_no_destination(tmp_path, corpus, pack):
-    for source in (pack, Pack(pack)):
-        with pytest.raises(ConfigError, match="merge_packs"):
-            pack_codec(source, tmp_path / "again")
+def test_a_packs_path_is_no_source_and_a_corpus_is_no_destination(tmp_path, corpus, pack):
+    with pytest.raises(ConfigError, match="merge_packs"):
+        pack_codec(pack, tmp_path / "again")
+    pack_codec(Pack(pack), tmp_path / "again")
+    assert Pack(tmp_path / "again").metadata == Pack(pack).metadata
     with pytest.raises(ConfigError, match="folder of its own"):
         pack_codec(corpus, corpus)

@@ -1,5 +1,6 @@
 """Where each row of a whole corpus has its clip, and reading clips from any kind of place."""
 
+import atexit
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -127,3 +128,5 @@ class _Cursor(threading.local):
 
 
 _cursor = _Cursor()
+# The main thread's stream must close while the modules that it uses still exist.
+atexit.register(lambda: vars(_cursor).clear())
