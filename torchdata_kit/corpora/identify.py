@@ -53,12 +53,27 @@ def as_sources(source: Any) -> list[Any]:
     return list(source)
 
 
+def identify_for_packing(source: Any, options: StorageOptions) -> list[tuple[Form, Any]]:
+    """A list is several sources if it starts with a location or a DataFrame, or else records."""
+    is_list = isinstance(source, (list, tuple)) and source and not isinstance(source[0], Mapping)
+    if not is_list or identify(source[0], options)[0] == "records":
+        return [identify(source, options)]
+    sources = [identify(each, options) for each in source]
+    if len(sources) > 1 and any(form == "pack" for form, _ in sources):
+        raise ConfigError("Packs are not joined here. Pack each source, then use merge_packs.")
+    return sources
+
+
 def as_manifest(form: Form, source: Any) -> Any:
     """An identified source as ``open_corpus`` takes it, or an error if it is no manifest."""
     if form == "records":
-        raise ConfigError("Records cannot be read directly. Write a pack of them with pack_mels.")
+        raise ConfigError(
+            "Records cannot be read directly. Pack them with pack_mels or pack_audio."
+        )
     if form == "pack":
-        raise ConfigError(f"{source} is a pack, not a manifest. Open it with MelSpecDataset.")
+        raise ConfigError(
+            f"{source} is a pack, not a manifest. Open it with a dataset, such as MelSpecDataset."
+        )
     return corpus_root(source) if form == "text corpus" else source
 
 

@@ -1,6 +1,6 @@
 """Pack mels from any corpus of audio or of mel files, or from records."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ import pyarrow as pa
 from torchdata_kit.audio.waves import mono
 from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.corpus import Corpus
-from torchdata_kit.corpora.identify import Form, as_manifest, identify
+from torchdata_kit.corpora.identify import as_manifest, identify_for_packing
 from torchdata_kit.corpora.listing import SAMPLE_CLIPS, Converted
 from torchdata_kit.corpora.parts import Place
 from torchdata_kit.corpora.paths import PathMap
@@ -63,7 +63,7 @@ def pack_mels(
     require_choice("dtype", dtype, ("float32", "float16"))
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor, append=append)
-    sources, positions = _identified(source, storage_options), None
+    sources, positions = identify_for_packing(source, storage_options), None
     form, first = sources[0]
     metadata: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
@@ -109,17 +109,6 @@ def _checked_against_pack(job: PackJob, recipe: MelRecipe | None, dtype: str) ->
     if job.fields and (stored := job.fields["mel"].dtype) != dtype:
         raise ConfigError(f'{job.folder} holds {stored}. To append to it, pass dtype="{stored}".')
     return recipe
-
-
-def _identified(source: Any, options: StorageOptions) -> list[tuple[Form, Any]]:
-    """A list is several sources if it starts with a location or a DataFrame, or else records."""
-    is_list = isinstance(source, (list, tuple)) and source and not isinstance(source[0], Mapping)
-    if not is_list or identify(source[0], options)[0] == "records":
-        return [identify(source, options)]
-    sources = [identify(each, options) for each in source]
-    if len(sources) > 1 and any(form == "pack" for form, _ in sources):
-        raise ConfigError("Packs are not joined here. Pack each source, then use merge_packs.")
-    return sources
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from torchdata_kit.audio.decoding import Decoded
 from torchdata_kit.audio.waves import Wave, mono
 from torchdata_kit.corpora.audio_corpus import open_corpus
-from torchdata_kit.corpora.identify import as_manifest
+from torchdata_kit.corpora.identify import as_manifest, identify_for_packing
 from torchdata_kit.corpora.listing import Converted
 from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.corpora.records import RecordLoader, carried_over
@@ -19,7 +19,6 @@ from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
 from torchdata_kit.corpora.storing import AudioLoader, store_corpus
 from torchdata_kit.corpora.suspicions import clip_warnings
 from torchdata_kit.errors import DataError, require_int
-from torchdata_kit.mel.packing import _identified
 from torchdata_kit.mel.records import MelRecords
 from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.reader import Pack, index_of
@@ -54,7 +53,7 @@ def pack_audio(
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor, append=append)
     job.check("wave", {"sample_rate": rate})
-    sources, positions = _identified(source, storage_options), None
+    sources, positions = identify_for_packing(source, storage_options), None
     form, first = sources[0]
     metadata: dict[str, Any] = {}
     if form == "pack":
