@@ -211,6 +211,17 @@ def test_a_job_killed_in_mid_download_resumes_on_fewer_ranks(corpus, on_s3, prox
     assert corpus.bytes_of(proxy.requests) < 0.8 * sum(corpus.sizes.values())
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_start_an_epoch_while_its_first_window_is_on_its_way(
+    persistent, small, s3_folder, proxy, tmp_path
+):
+    cache = Cache(tmp_path / "cache", small.two_windows)
+    options = {"num_workers": 2, "persistent_workers": persistent, "timeout": 60}
+    loader = loader_of(small.copied_to(s3_folder), cache, **options)
+    proxy.latency = 0.1
+    assert epochs(loader, 3) == epochs(loader_of(small.here), 3)
+
+
 def test_shards_are_numbered_over_all_sources_and_follow_a_selection(corpus, small):
     first, second = (Pack(each.here).index["pack.shard"].to_numpy() for each in (corpus, small))
     dataset = CodecMaskDataset([corpus.here, small.here])
