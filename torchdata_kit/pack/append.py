@@ -12,6 +12,7 @@ import pyarrow as pa
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack.arrays import with_arrays
 from torchdata_kit.pack.destination import GrowingDestination
+from torchdata_kit.pack.format import Field
 from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.pack.joining import first_difference, join, joined_metadata, settings, traits
 from torchdata_kit.pack.known_clips import KnownClips
@@ -47,6 +48,11 @@ class Appender:
         """The standing pack's metadata. New symbols are numbered after those of its ``vocab``."""
         return {} if self._pack is None else self._pack.header.metadata
 
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        """The standing pack's arrays."""
+        return {} if self._pack is None else self._pack.header.fields
+
     def check(self, kind: str, metadata: Mapping[str, Any]) -> None:
         """Refuse items of another kind, encoder, tokenizer, recipe or other setting."""
         if self._pack is not None:
@@ -54,9 +60,12 @@ class Appender:
             self._check_alike(settings(kind, self._completed(metadata)), theirs, ConfigError)
             self._extended_vocab(metadata.get("vocab", {}))
 
-    def known_clips(self, array: str) -> KnownClips | None:
-        """What the pack has, if one stands. ``array`` is the clip's own, such as ``"codes"``."""
-        return None if self._pack is None else KnownClips(self._pack, array, self.folder)
+    def known_clips(self, array: str | None = None) -> KnownClips | None:
+        """What the pack has, if one stands. The clip's ``array`` is by default that of its kind."""
+        if self._pack is None:
+            return None
+        kind = self._pack.header.kind
+        return KnownClips(self._pack, array or ("codes" if kind == "codec" else kind), self.folder)
 
     def watching_rivals(self) -> AbstractContextManager[None]:
         """See ``Destination.watching_rivals``."""
