@@ -16,6 +16,11 @@ ITEMS = clips(0, 12)
 on_linux = pytest.mark.skipif(not hasattr(os, "RWF_NOWAIT"), reason="it looks at Linux's own state")
 
 
+@pytest.fixture(autouse=True)
+def _no_file_is_small(monkeypatch):
+    monkeypatch.setattr(store, "_BYTES_PER_WARM_READ", 0)
+
+
 @pytest.fixture
 def local(tmp_path, small_shards):
     return write_pack(tmp_path / "pack", ITEMS)
@@ -36,6 +41,13 @@ def test_files_in_memory_come_to_be_mapped(local):
     for _ in range(store._WARM_READS):
         assert held(pack) == plain(ITEMS)
     assert maps_under(local) == len(list(local.glob("shard-*")))
+
+
+@on_linux
+def test_a_small_file_in_memory_is_mapped_at_once(local, monkeypatch):
+    monkeypatch.setattr(store, "_BYTES_PER_WARM_READ", 1 << 20)
+    (pack := Pack(local))[0]
+    assert (maps_under(local), held(pack)) == (2, plain(ITEMS))
 
 
 @on_linux

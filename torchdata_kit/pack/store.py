@@ -35,7 +35,8 @@ Places = Mapping[str, NDArray[Any]]
 """For each array's name, some rows of ``PackIndex.places``."""
 
 # A file is mapped once this many of its items in a row were in memory, or were read in order.
-_WARM_READS = 32
+# A small one needs fewer, since less is lost if it proves to be cold after all.
+_WARM_READS, _BYTES_PER_WARM_READ = 32, 32 << 10
 _IN_ORDER_BYTES = 256 << 10
 _SMALL_BYTES = 16 << 10
 _ALIGNMENT = 8
@@ -48,14 +49,14 @@ class _LocalFile:
     path: str
     dtype: np.dtype[Any]
     size: int
-    reads_to_go: int  # until it is mapped
+    warm_reads: int = 0
     last_cold_stop: int = 0
     bytes_read: float = 0
 
     def note_wait(self, start: int, size: int) -> None:
         """Note that the disk had to be asked for these bytes."""
         if not 0 <= start - self.last_cold_stop < _IN_ORDER_BYTES:
-            self.reads_to_go = _WARM_READS + 1
+            self.warm_reads = -1  # This one is about to be counted.
         self.last_cold_stop = start + size
         # A disk is slow at small reads. After a quarter of the file, the rest in one go costs less.
         if size < _SMALL_BYTES and 4 * self.bytes_read > self.size:
@@ -149,8 +150,7 @@ class ShardStore:
         paths = concurrently(find, files) if self.is_remote else map(find, files)
         for ((name, shard), file), path in zip(unknown.items(), paths, strict=True):
             if path is not None:
-                local = _LocalFile(path, file.stored_dtype, file.size, _WARM_READS)
-                self._local[name][shard] = local
+                local = self._local[name][shard] = _LocalFile(path, file.stored_dtype, file.size)
                 if shard in self._window:
                     read_ahead(path)
                     self._map(name, shard, local)
@@ -177,18 +177,18 @@ class ShardStore:
         for cold in read_pieces(pieces, data.data):
             wanted[cold][1].note_wait(*pieces[cold][1:3])
         by_dtype: dict[np.dtype[Any], Buffer] = {}
+        may_map = can_map()
         for at, file in wanted:
             if (buffer := by_dtype.get(file.dtype)) is None:
                 buffer = by_dtype[file.dtype] = Buffer.of(data.view(file.dtype))
             buffers[at] = buffer
-            file.reads_to_go -= 1
-            if not file.reads_to_go:
+            count = file.warm_reads = file.warm_reads + 1
+            if may_map and (count >= _WARM_READS or count * _BYTES_PER_WARM_READ >= file.size):
                 self._map(name, rows[at][SHARD], file)
         return buffers
 
     def _map(self, name: str, shard: int, file: _LocalFile) -> None:
-        file.reads_to_go = _WARM_READS
-        if can_map():
+        if shard not in self._maps[name] and can_map():
             if len(data := map_file(file.path)) != file.size:
                 raise DataError(f"{file.path} is cut short: it should have {file.size:,} bytes.")
             self._maps[name][shard] = Buffer.of(data[VALUES_START:].view(file.dtype))
