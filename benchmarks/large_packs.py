@@ -102,6 +102,8 @@ def many_shards(scratch, targets):
     forms[f"{PACKS} packs, cached"] = list(map(remote, several)), list(map(remote, small))
     for form, sources in forms.items():
         large, little = (opened(source, cache=cache) for source in sources)
+        gc.collect()
+        read(little, shuffled(len(little)))  # First, or the large one would leave it no maps.
         large.prefetch()
         read(large, shuffled(len(large)))
         cost = interleave({"large": turn(large), "small": turn(little), "plain": plain}, rounds=15)
