@@ -79,9 +79,9 @@ def test_spans_outside_their_clip_are_refused_by_the_kernel_too(spans):
         masker.build(Ragged.of([np.ones((1, 5), int)], "F"), *masker.stacked([np.array(spans)]))
 
 
-def test_a_pickled_buffer_points_to_its_own_copy():
-    buffer = Buffer.of(np.arange(3))
-    copy = pickle.loads(pickle.dumps(buffer))
-    buffer.values[:] = 9
-    items = Ragged.inside([copy], np.array([[0, 3]]), "F")
-    assert copying.pad_integers(items.table, 0, 0)[0].tolist() == [[0, 1, 2]]
+def test_a_pickled_batch_points_to_its_own_copy_of_the_values():
+    values = np.arange(3)
+    joined = Ragged.join([Ragged.of([values[:1]], "F"), Ragged.of([values], "F")])
+    copy = pickle.loads(pickle.dumps(joined.take(np.array([1]))))
+    values[:] = 9
+    assert copying.pad_integers(copy.table, 0, 0)[0].tolist() == [[0, 1, 2]]

@@ -29,6 +29,12 @@ def frames(pack, **changes):
     return dataset.frames.tolist()
 
 
+def test_a_config_that_disagrees_with_its_pack_suggests_it(tmp_path):
+    pack_codec([{"id": "a", "codes": [[1] * 60] * 4}], tmp_path, encodec_sr=12.5)
+    with pytest.raises(ConfigError, match=r"encodec_sr=12.5.*CodecConfig.from_pack"):
+        CodecMaskDataset(tmp_path)
+
+
 def test_it_has_what_the_pack_records_and_loses_no_clip(folder):
     recorded = {"audio_vocab_size": 32, "encodec_sr": 12.5, "text_vocab_size": 12}
     append(folder, ITEMS, "codec", recorded)

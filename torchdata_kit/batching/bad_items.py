@@ -51,7 +51,7 @@ class StandIns:
         near = np.arange(max(place - count, 0), min(place + count + 1, size))
         near = self._nearest_first(near, place)[: count + 1]
         far = np.setdiff1d(np.linspace(0, size - 1, count).astype(np.int64), near)
-        return self._order[np.concatenate([near[1:], self._nearest_first(far, place)])]
+        return np.asarray(self._order[np.concatenate([near[1:], self._nearest_first(far, place)])])
 
     def _nearest_first(self, places: Ints, place: int) -> Ints:
         gaps = abs(self._sorted[places] - self._sorted[place])

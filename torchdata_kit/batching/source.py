@@ -11,10 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from torchdata_kit.batching.columns import without_null_numbers
+from torchdata_kit.batching.compiling import kernel
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record, Records
 from torchdata_kit.errors import DataError
-from torchdata_kit.pack.index import SHARD, PackIndex
-from torchdata_kit.pack.ragged import Order
+from torchdata_kit.pack import ragged
+from torchdata_kit.pack.index import OFFSET, SHARD, PackIndex
+from torchdata_kit.pack.ragged import Order, Ragged
 from torchdata_kit.pack.rows import rows_of_split
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.store import ShardStore
@@ -128,7 +130,7 @@ class PackSource(Source):
     """Rows of a pack. A subclass implements ``_check``, and sets ``needs_scan``.
 
     The index has each item's shapes and extremes, so it shows which rows can be bad at all.
-    ``needs_scan`` has a flag for each row, and only flagged rows go through ``_check``.
+    ``needs_scan`` has a flag for each row, and only a batch with a flagged row is checked.
     """
 
     needs_scan: NDArray[np.bool_]
@@ -156,6 +158,7 @@ class PackSource(Source):
         self.positions, self.rows = share(self.positions), share(self.rows)
         self.needs_scan = share(self.needs_scan)
         self._places = {name: share(places) for name, places in self._places.items()}
+        self._read_mapped(np.zeros(0, np.int64), self._stored_main)  # No worker need compile it.
 
     def known_bad_items(self) -> int:
         return int(self.needs_scan[self.rows].sum())
@@ -194,7 +197,9 @@ class PackSource(Source):
 
     def _read_unchecked(self, rows: Ints, columns: Sequence[str]) -> RaggedBatch:
         names = self._stored_main + [name for name in columns if name in self.further_arrays]
-        arrays = self.store.read({name: self._places[name].take(rows, 0) for name in names})
+        arrays = self._read_mapped(rows, names) or self.store.read(
+            {name: self._places[name].take(rows, 0) for name in names}
+        )
         values = {
             name: [view.astype(self._fields[name].dtype) for view in arrays.pop(name).views()]
             if name in self.further_arrays
@@ -203,12 +208,39 @@ class PackSource(Source):
         }
         return RaggedBatch(np.arange(len(rows)), arrays, values)
 
+    def _read_mapped(self, rows: Ints, names: Sequence[str]) -> dict[str, Ragged] | None:
+        """These arrays of these rows, in one kernel call each, if all their shards are mapped."""
+        arrays = {}
+        for name in names:
+            if (maps := self.store.maps(name)) is None:
+                return None
+            if not len(table := _locate(self._places[name], rows, maps.table)):
+                return None
+            arrays[name] = Ragged(maps.buffers, table, self._fields[name].order)
+        return arrays
+
     def _may_have_bad_items(self, rows: Ints, batch: RaggedBatch) -> bool:
         return bool(self.needs_scan[rows].any())
 
     @abstractmethod
     def _check(self, record: Record) -> None:
         """Raise a ``DataError`` if an item's arrays are bad."""
+
+
+@kernel
+def _locate(places: NDArray[Any], rows: Ints, shards: Ints) -> Ints:
+    """The ``Ragged.table`` of these rows of ``places``, or no rows if a shard is not mapped."""
+    table = np.empty((len(rows), ragged.OFFSET + places.shape[1] - OFFSET), np.int64)
+    for item, row in enumerate(rows):
+        if not (0 <= row < len(places) and 0 <= places[row, SHARD] < len(shards)):
+            raise IndexError("A row is outside its index, or names a shard that is not there.")
+        for column in range(ragged.OFFSET):
+            table[item, column] = shards[places[row, SHARD], column]
+        if not table[item, ragged.ADDRESS]:
+            return table[:0]
+        for column in range(OFFSET, places.shape[1]):
+            table[item, ragged.OFFSET + column - OFFSET] = places[row, column]
+    return table
 
 
 def rows_in_split(splits: pa.ChunkedArray, split: str, where: object) -> Ints:

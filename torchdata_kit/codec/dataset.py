@@ -151,7 +151,9 @@ class CodecMaskDataset(BatchedDataset):
         return int(self.frames.sum()) / self._config.encodec_sr
 
     def _random_settings(self) -> object:
-        return self._config
+        settings = (*self._masker.rule, *self._masker.thresholds.tolist())
+        switches = self._config.shuffle_mask_embedding, self._config.cfg_enhanced
+        return settings, switches, tuple(self._masker.layout), self._masker.delays.tolist()
 
     def _build(self, batch: RaggedBatch, keys: Keys) -> Built:
         # An item's random numbers decide its text dropout, its spans, then their mask tokens.

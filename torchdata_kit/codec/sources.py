@@ -127,7 +127,8 @@ class PackedCodes(PackSource, CodecSource):
             if (stored := metadata.get(setting)) not in (None, getattr(config, setting)):
                 raise ConfigError(
                     f"{name} was packed with {setting}={stored:g}, but the config says "
-                    f"{getattr(config, setting)}. Pass CodecConfig({setting}={stored:g})."
+                    f"{getattr(config, setting)}. Use CodecConfig.from_pack(pack), or pass "
+                    f"CodecConfig({setting}={stored:g})."
                 )
         table, (codebooks, frames) = index.item_columns(), index.sizes("codes")
         if "frames" not in table.column_names:

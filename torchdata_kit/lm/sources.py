@@ -104,9 +104,9 @@ def open_for_template(
 def _open_pack(
     template: Template, folder: Location, split: str, cache: Cache, verify: bool
 ) -> OpenSource:
-    index, name = open_pack(folder), str(folder)
+    index, name = open_pack(folder, cache), str(folder)
     check_is_codec(index.header, folder)
-    index = index.take(rows_in_split(index.table["split"], split, name))
+    index = index.take(rows_in_split(index.splits, split, name))
     top_code, top_text = (int(index.extremes(array)[1].max()) for array in ("codes", "text"))
     codebooks, metadata = np.unique(index.shapes("codes")[:, 0]).tolist(), index.header.metadata
     contents = _Contents(codebooks, top_code, top_text, index.lengths("text") > 0, metadata)

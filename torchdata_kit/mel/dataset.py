@@ -120,7 +120,6 @@ class MelSpecDataset(ClipDataset):
         functions = MelFunctions(transform, MelExpectation(self._recipe))
         self._use(sources, None if transform is None else functions, TEXTS, [DROPPED])
         hop = self._recipe.hop_length if self._recipe else None
-        self._check_aligned_collates()
         self._alignment = Alignment.of(self._aligned, sources, hop)
         # Whisper's floor follows the peak of the whole clip, which a crop does not show.
         if self._recipe and not self._recipe.whisper_scaling:
@@ -128,6 +127,7 @@ class MelSpecDataset(ClipDataset):
         silence = self._recipe.silence if self._recipe else _USUAL_SILENCE
         self._mels: LengthCollate = collate or PadCollate(silence)
         self._mels._check([], torch.float32)
+        self._check_aligned_collates()
         self.collate = MelCollate(self._mels, self._own_collates)
         self._load_kernels()
 

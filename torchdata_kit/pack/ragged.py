@@ -1,7 +1,8 @@
 """Arrays of different sizes, described so that compiled code can read them where they lie."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -37,7 +38,8 @@ _TYPE_NUMBERS = {np.dtype(name): number for number, name in enumerate(TYPES)}
 class Buffer(bytes):
     """Keeps a flat array alive. Its own bytes are that array's address, size and type.
 
-    So a batch's buffers become a table for compiled code in one ``b"".join``.
+    So buffers become a table for compiled code in one ``b"".join``, and a row of that table finds
+    its buffer in a dict.
     """
 
     values: NDArray[Any]
@@ -59,15 +61,45 @@ class Buffer(bytes):
         return Buffer.of, (self.values,)  # An address means nothing in another process.
 
 
+class MappedShards:
+    """The maps of one array's shards. It only grows, so whoever holds it keeps them all alive.
+
+    Row ``n`` of ``table`` has the address, size and type of shard ``n``, or zeros if it has no map.
+    """
+
+    def __init__(self, shard_count: int) -> None:
+        self.by_number: dict[int, Buffer] = {}
+        self.buffers: dict[bytes, Buffer] = {}
+        self.table = np.zeros((shard_count, OFFSET), np.int64)
+
+    def add(self, shard: int, buffer: Buffer) -> None:
+        """Keep a shard's buffer, unless it has one."""
+        if self.by_number.setdefault(shard, buffer) is buffer:
+            self.buffers[buffer] = buffer
+            address, *self.table[shard, SIZE:] = struct.unpack("3q", buffer)
+            self.table[shard, ADDRESS] = address  # It comes last, as a kernel may be looking.
+
+    def only(self, shards: Iterable[int]) -> "MappedShards":
+        """A new object with the maps of these shards alone."""
+        kept = MappedShards(len(self.table))
+        for shard in self.by_number.keys() & shards:
+            kept.add(shard, self.by_number[shard])
+        return kept
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedShards, (len(self.table),)  # Another process makes its own maps.
+
+
 class Ragged(NamedTuple):
-    """One array for each item of a batch. Item ``i`` lies in ``buffers[i]``.
+    """One array for each item of a batch.
 
     ``table`` has a row for each item: the ``ADDRESS``, ``SIZE`` and ``TYPE`` of its buffer, the
     ``OFFSET`` of its first value there, and its shape. A kernel takes that table, and whoever calls
-    it holds on to this object meanwhile. In the order ``"F"``, time is the slowest axis.
+    it holds on to this object meanwhile, since ``buffers`` keeps the memory alive. In the order
+    ``"F"``, time is the slowest axis.
     """
 
-    buffers: Sequence[Buffer]
+    buffers: Mapping[bytes, Buffer]
     table: Ints
     order: Order
 
@@ -75,7 +107,8 @@ class Ragged(NamedTuple):
     def inside(buffers: Sequence[Buffer], places: NDArray[Any], order: Order) -> "Ragged":
         """From each item's buffer, and a row of ``places`` with its offset and its shape."""
         descriptions = np.ndarray((len(buffers), OFFSET), np.int64, b"".join(buffers))
-        return Ragged(buffers, np.concatenate([descriptions, places], 1), order)
+        table = np.concatenate([descriptions, places], 1)
+        return Ragged(dict(zip(buffers, buffers, strict=True)), table, order)
 
     @staticmethod
     def of(arrays: Sequence[NDArray[Any]], order: Order) -> "Ragged":
@@ -86,8 +119,9 @@ class Ragged(NamedTuple):
     @staticmethod
     def join(parts: Sequence["Ragged"]) -> "Ragged":
         """The items of all parts, one part after another."""
-        buffers = [buffer for part in parts for buffer in part.buffers]
-        return Ragged(buffers, np.concatenate([part.table for part in parts]), parts[0].order)
+        each: list[Any] = [part.buffers for part in parts]
+        table = np.concatenate([part.table for part in parts])
+        return Ragged(ChainMap(*each), table, parts[0].order)
 
     @property
     def lengths(self) -> Ints:
@@ -96,15 +130,21 @@ class Ragged(NamedTuple):
 
     def take(self, items: Ints) -> "Ragged":
         """These items, in this order."""
-        buffers = list(map(self.buffers.__getitem__, items.tolist()))
-        return Ragged(buffers, self.table.take(items, 0), self.order)
+        return Ragged(self.buffers, self.table.take(items, 0), self.order)
 
     def views(self) -> Iterable[NDArray[Any]]:
         """Each item as a NumPy view of its buffer, in the stored dtype. Do not write to it."""
         for buffer, (offset, *shape) in zip(
-            self.buffers, self.table[:, OFFSET:].tolist(), strict=True
+            self._item_buffers(), self.table[:, OFFSET:].tolist(), strict=True
         ):
             values = buffer.values
             yield np.ndarray(
                 shape, values.dtype, values, offset * values.itemsize, None, self.order
             )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has its own buffers, so its table is made anew from their addresses."""
+        return Ragged.inside, (self._item_buffers(), self.table[:, OFFSET:], self.order)
+
+    def _item_buffers(self) -> list[Buffer]:
+        return [self.buffers[row.tobytes()] for row in self.table[:, :OFFSET]]

@@ -22,7 +22,7 @@ from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.pack import ragged
 from torchdata_kit.pack.format import VALUES_START, Header, ShardFile
 from torchdata_kit.pack.index import CRC32, OFFSET, SHAPE, SHARD
-from torchdata_kit.pack.ragged import Buffer, Ragged
+from torchdata_kit.pack.ragged import Buffer, MappedShards, Ragged
 from torchdata_kit.storage.cache.copies import Cache, cached_file
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.mapping import can_map, map_file, read_ahead, read_pieces
@@ -75,7 +75,7 @@ class ShardStore:
     ) -> None:
         self.header, self.cache, self.is_remote = header, checked_cache(cache), not folder.is_local
         self._folder, self._verifies = folder, verify
-        self._maps: dict[str, dict[int, Buffer]] = {name: {} for name in header.fields}
+        self._maps = {name: MappedShards(len(header.shards)) for name in header.fields}
         self._local: dict[str, dict[int, _LocalFile]] = {name: {} for name in header.fields}
         self._window: Collection[int] = ()
 
@@ -90,10 +90,15 @@ class ShardStore:
                 self._verify(name, place, view.ravel(arrays[name].order).data)
         return arrays
 
+    def maps(self, name: str) -> MappedShards | None:
+        """The maps that an array may be read from without ``read``, unless it must be verified."""
+        return None if self._verifies else self._maps[name]
+
     def enter_window(self, shards: Collection[int]) -> None:
         """Expect reads from all over these shards, and drop the maps of all others."""
         self._window = shards
-        self._maps, self._local = (_only(shards, each) for each in (self._maps, self._local))
+        self._maps = {name: maps.only(shards) for name, maps in self._maps.items()}
+        self._local = _only(shards, self._local)
 
     def prefetch(self, file: ShardFile, *, into_memory: bool) -> bool:
         """Bring a file to this machine, and say whether there was room. Any thread may call it."""
@@ -104,11 +109,11 @@ class ShardStore:
         return path is not None
 
     def __getstate__(self) -> dict[str, Any]:
-        closed = {"_maps": _only((), self._maps), "_local": _only((), self._local), "_window": ()}
+        closed = {"_local": _only((), self._local), "_window": ()}
         return vars(self) | closed
 
     def _mapped(self, name: str, rows: NDArray[Any]) -> Ragged:
-        buffers = list(map(self._maps[name].__getitem__, rows[:, SHARD].tolist()))
+        buffers = list(map(self._maps[name].by_number.__getitem__, rows[:, SHARD].tolist()))
         return Ragged.inside(buffers, rows[:, OFFSET:], self.header.fields[name].order)
 
     def _read_unmapped(self, places: Places) -> dict[str, Ragged]:
@@ -160,7 +165,7 @@ class ShardStore:
 
         The rows that are not mapped share a new buffer, and their offsets are changed to suit it.
         """
-        maps, files = self._maps[name], self._local[name]
+        maps, files = self._maps[name].by_number, self._local[name]
         buffers = [maps.get(row[SHARD]) for row in rows]
         wanted, pieces, end = [], [], 0
         for at, row in enumerate(rows):
@@ -188,10 +193,10 @@ class ShardStore:
         return buffers
 
     def _map(self, name: str, shard: int, file: _LocalFile) -> None:
-        if shard not in self._maps[name] and can_map():
+        if shard not in self._maps[name].by_number and can_map():
             if len(data := map_file(file.path)) != file.size:
                 raise DataError(f"{file.path} is cut short: it should have {file.size:,} bytes.")
-            self._maps[name][shard] = Buffer.of(data[VALUES_START:].view(file.dtype))
+            self._maps[name].add(shard, Buffer.of(data[VALUES_START:].view(file.dtype)))
 
     def _local_path(self, file: ShardFile) -> str | None:
         """Where a file is on this machine. ``None`` if it is remote, and the cache has no room."""
@@ -242,8 +247,8 @@ class MemoryStore(ShardStore):
 
     def _read_unmapped(self, places: Places) -> dict[str, Ragged]:
         for name in places:
-            values = (self._files[shard[name].name] for shard in self.header.shards)
-            self._maps[name] = dict(enumerate(map(Buffer.of, values)))
+            for number, shard in enumerate(self.header.shards):
+                self._maps[name].add(number, Buffer.of(self._files[shard[name].name]))
         return {name: self._mapped(name, rows) for name, rows in places.items()}
 
 
