@@ -18,7 +18,8 @@ import transformers
 
 from benchmarks.harness import Targets, arguments
 from torchdata_kit import PretrainedCodec, pack_codec
-from torchdata_kit.audio.decoding import read_wave
+from torchdata_kit.audio.clips import Clip
+from torchdata_kit.audio.decoding import decode
 from torchdata_kit.codec.encoding import one_torch_thread
 from torchdata_kit.jobs import local_threads
 from torchdata_kit.storage.location import Location
@@ -61,7 +62,8 @@ def main():
 
     with tempfile.TemporaryDirectory() as scratch:
         files = sound_files(Path(scratch), options.data, options.clips)
-        waves = [read_wave(Location.of(file), None, codec.sample_rate) for file in files]
+        places = map(Location.of, files)
+        waves = [decode(Clip((place,), True), place, codec.sample_rate).wave for place in places]
         corpus = pd.DataFrame({"audio_path": list(map(str, files)), "text": "some words"})
         contenders = {
             "passes in a loop": lambda: list(map(forward, waves)),
