@@ -12,7 +12,8 @@ from examples import train_lm
 from tests import reference
 from tests.codec.models import own_pass
 from torchdata_kit import CodecConfig, CodecMaskDataset, Pack, mel_spectrogram
-from torchdata_kit.audio.decoding import read_wave
+from torchdata_kit.audio.clips import Clip
+from torchdata_kit.audio.decoding import decode
 from torchdata_kit.cli import main
 from torchdata_kit.codec import parse_sequence
 from torchdata_kit.codec.pretrained import PretrainedCodec
@@ -66,7 +67,8 @@ def test_one_command_packs_mimis_own_codes_and_a_masked_item_is_its_own_audio(sp
     options = "--encoder kyutai/mimi --n-codebooks 8 --device cpu --tokenizer distilbert/distilgpt2"
     dest = str(tmp_path / "pack")
     assert main(["pack", "codec", str(speech), dest, *options.split()]) == 0
-    waves = [read_wave(Location.of(file), None, 24000) for file in sorted(speech.glob("wavs/*"))]
+    places = map(Location.of, sorted(speech.glob("wavs/*")))
+    waves = [decode(Clip((place,), True), place, 24000).wave for place in places]
     model = transformers.MimiModel.from_pretrained("kyutai/mimi")
     for item, wave in zip(Pack(dest), waves, strict=True):
         np.testing.assert_array_equal(item["codes"], own_pass(model, wave, num_quantizers=8)[0])

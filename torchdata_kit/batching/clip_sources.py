@@ -73,7 +73,7 @@ class Opener(ABC, Generic[Opened]):
         settings = self.settings
         form, source = identify(source, settings.options)
         if form == "pack":
-            return self.open_pack(source, open_pack(source, self.settings.cache))
+            return self.open_pack(source, open_pack(source, settings.cache))
         manifest = open_manifest(
             as_manifest(form, source),
             settings.path_map,
