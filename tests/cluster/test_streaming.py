@@ -192,12 +192,15 @@ def test_a_job_killed_in_mid_download_resumes_on_fewer_ranks(corpus, on_s3, prox
     def unfinished():
         return list(tmp_path.glob("machine0/*/files/*.part"))
 
+    # One shard never arrives: one that only the first machine needs, past the middle of the epoch.
+    ours, theirs = (windows_of(loader_of(corpus.here, None, rank, 4), corpus) for rank in (0, 2))
+    late = len(ours) * 2 // 3
+    stuck = min(ours[late][0].difference(*(names for names, _ in [*ours[:late], *theirs])))
+    proxy.fail("cut", math.inf, lambda request: request.path.endswith(stuck))
     with Job(on_s3, tmp_path, corpus.two_windows, 4, "first") as job:
-        wait_until(lambda: len(shard_requests(proxy)) >= 50, 90)
-        proxy.fail("cut", math.inf, lambda request: "/shard-" in request.path)
-        wait_until(lambda: any(shard_requests(proxy)[name_of(f)] > 2 for f in unfinished()))
+        wait_until(lambda: shard_requests(proxy)[stuck] > 2, 120)
     proxy.heal()
-    assert unfinished()
+    assert stuck in map(name_of, unfinished())
     done = min(map(len, job.steps()))
     before = [id for rank in job.steps() for batch, _ in rank[:done] for id in batch["id"]]
     assert 0 < len(before) < ITEMS

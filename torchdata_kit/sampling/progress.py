@@ -26,6 +26,7 @@ from torchdata_kit.sampling.windows import Window, windows_from
 
 # Passes that may start at one position and be left unfinished, such as `next(iter(loader))`.
 PEEKS = 2
+_STEPS_AT_A_TIME = 16
 
 
 class Progress:
@@ -190,8 +191,8 @@ class Pass:
 
     def __iter__(self) -> Iterator[list[int]]:
         """The batches that have not been received yet."""
-        progress, plan = self._progress, self._plan
-        for step in range(self._step, self._end):
+        progress = self._progress
+        for batch in chain.from_iterable(self._batches_from(self._step)):
             if progress.selected and progress.start != self.start:
                 warnings.warn(
                     f"set_epoch({progress.start.epoch}) came after this pass began, so it goes on "
@@ -199,8 +200,7 @@ class Pass:
                     "ResumableLoader, which Lightning needs in order to resume.",
                     stacklevel=1,
                 )
-            indices, copy = plan.contents(*plan.dealt(step, progress.rank))
-            yield index_batch(indices, self.start.epoch, copy, self._active_window(step))
+            yield batch
 
     def count(self) -> None:
         """Note that one more batch has been received."""
@@ -216,6 +216,16 @@ class Pass:
             if self.done:
                 self.completed = True
                 self._progress.complete()
+
+    def _batches_from(self, step: int) -> Iterator[list[list[int]]]:
+        """A few steps at a time, since this code leaves the CPU's cache between two batches."""
+        plan, rank, epoch = self._plan, self._progress.rank, self.start.epoch
+        for first in range(step, self._end, _STEPS_AT_A_TIME):
+            batches = []
+            for each in range(first, min(first + _STEPS_AT_A_TIME, self._end)):
+                indices, copy = plan.contents(*plan.dealt(each, rank))
+                batches.append(index_batch(indices, epoch, copy, self._active_window(each)))
+            yield batches
 
     def _active_window(self, step: int) -> ActiveWindow | None:
         """The shards of a step. Where one window leads to the next, those of both."""
