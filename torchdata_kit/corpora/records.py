@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.pack.job import PackJob
@@ -121,6 +122,13 @@ class RecordReader(ABC):
         return RecordClip(name, {key: np.array(each, order="C") for key, each in arrays.items()})
 
 
+def carried_metadata(job: PackJob, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """What a new pack keeps of its source pack's metadata. One that is appended to has its own."""
+    if VALIDATION_FROM_TRAIN in metadata and not job.fields:
+        return {VALIDATION_FROM_TRAIN: metadata[VALIDATION_FROM_TRAIN]}
+    return {}
+
+
 def carried_over(
     job: PackJob, pack: PackIndex, reader: RecordReader, rows: pa.Table
 ) -> tuple[pa.Table, Ints | None]:
@@ -129,7 +137,6 @@ def carried_over(
     Positions decide the splits and the randomness. Appended items get new ones.
     """
     numbers = reader.record_numbers()
-    for name, column in zip(pack.table.column_names, pack.table.columns, strict=True):
-        if name.startswith("pack.") and name not in ("pack.position", "pack.shard"):
-            rows = rows.append_column(name, column.take(numbers))
+    for name, column in pack.private_columns().items():
+        rows = rows.append_column(name, column.take(numbers))
     return rows, None if job.fields else pack.positions[numbers]

@@ -17,15 +17,14 @@ from torchdata_kit.corpora.identify import as_manifest, identify_for_packing
 from torchdata_kit.corpora.listing import SAMPLE_CLIPS, Converted
 from torchdata_kit.corpora.parts import Place
 from torchdata_kit.corpora.paths import PathMap
-from torchdata_kit.corpora.records import RecordClip, RecordLoader, carried_over
-from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
+from torchdata_kit.corpora.records import RecordClip, RecordLoader, carried_metadata, carried_over
 from torchdata_kit.corpora.storing import store_corpus
 from torchdata_kit.errors import ConfigError, DataError, require_choice
 from torchdata_kit.mel import npy
 from torchdata_kit.mel.expectation import MelExpectation
 from torchdata_kit.mel.files import MelFiles
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
-from torchdata_kit.mel.records import MelRecords
+from torchdata_kit.mel.records import MelRecords, known_identities
 from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.reader import Pack, index_of
 from torchdata_kit.pack.report import PackReport
@@ -75,11 +74,8 @@ def pack_mels(
         index = index_of(pack)
         if "mel" not in index.header.fields:
             raise DataError(f"{pack} has no array named mel.")
-        # Rows of one clip may still differ in their further arrays, which only a digest shows.
-        identities = index.clip_numbers("mel") if len(index.header.fields) == 1 else None
-        reader = MelRecords(prefers_audio=False, identities=identities)
-        if VALIDATION_FROM_TRAIN in pack.metadata and not job.fields:
-            metadata = {VALIDATION_FROM_TRAIN: pack.metadata[VALIDATION_FROM_TRAIN]}
+        reader = MelRecords(prefers_audio=False, identities=known_identities(index, "mel"))
+        metadata = carried_metadata(job, pack.metadata)
         rows, clips = _store_records(job, reader, pack, recipe, dtype)
         rows, positions = carried_over(job, index, reader, rows)
     elif form == "records":

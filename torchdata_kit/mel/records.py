@@ -14,9 +14,18 @@ from torchdata_kit.corpora.listing import Converted
 from torchdata_kit.corpora.records import RecordClip, RecordLoader, RecordReader
 from torchdata_kit.errors import DataError
 from torchdata_kit.mel import npy
+from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.shards import Arrays, checked_arrays
 from torchdata_kit.tensors import Ints
+
+
+def known_identities(index: PackIndex, array: str) -> Ints | None:
+    """The ``identities`` of a pack's rows, if ``array`` is its only one.
+
+    Rows of one clip may still differ in their further arrays, which only a digest shows.
+    """
+    return index.clip_numbers(array) if len(index.header.fields) == 1 else None
 
 
 class MelRecords(RecordReader):

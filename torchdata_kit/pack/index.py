@@ -110,6 +110,11 @@ class PackIndex:
         is_narrow = all(column.max(initial=0) < 1 << 32 for column in columns)
         return np.stack(columns, 1, dtype=np.uint32 if is_narrow else np.int64, casting="unsafe")
 
+    def private_columns(self) -> dict[str, pa.ChunkedArray]:
+        """The ``pack.`` columns that describe an item, and so stay with it in another pack."""
+        names = [name for name in self.table.column_names if name.startswith("pack.")]
+        return {name: self.table[name] for name in names if name not in (_SHARD, _POSITION)}
+
     def clip_numbers(self, name: str) -> Ints:
         """A number for each row, which is equal for the rows of one clip.
 

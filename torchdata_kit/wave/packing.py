@@ -14,12 +14,11 @@ from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.identify import as_manifest, identify_for_packing
 from torchdata_kit.corpora.listing import Converted
 from torchdata_kit.corpora.paths import PathMap
-from torchdata_kit.corpora.records import RecordLoader, carried_over
-from torchdata_kit.corpora.splits import VALIDATION_FROM_TRAIN
+from torchdata_kit.corpora.records import RecordLoader, carried_metadata, carried_over
 from torchdata_kit.corpora.storing import AudioLoader, store_corpus
 from torchdata_kit.corpora.suspicions import clip_warnings
 from torchdata_kit.errors import DataError, require_int
-from torchdata_kit.mel.records import MelRecords
+from torchdata_kit.mel.records import MelRecords, known_identities
 from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.reader import Pack, index_of
 from torchdata_kit.pack.report import PackReport
@@ -61,12 +60,9 @@ def pack_audio(
         index = index_of(pack)
         check_has_waves(index.header, first)
         own_rate = stored_rate(index.header, None, first)
-        if VALIDATION_FROM_TRAIN in pack.metadata and not job.fields:
-            metadata = {VALIDATION_FROM_TRAIN: pack.metadata[VALIDATION_FROM_TRAIN]}
+        metadata = carried_metadata(job, pack.metadata)
         records = (_as_record(item, own_rate) for item in pack)
-        # Rows of one clip may still differ in their further arrays, which only a digest shows.
-        identities = index.clip_numbers("wave") if len(index.header.fields) == 1 else None
-        reader = _WaveRecords(True, identities)
+        reader = _WaveRecords(True, known_identities(index, "wave"))
         rows, clips, warnings = _store_records(job, reader, records, rate)
         rows, positions = carried_over(job, index, reader, rows)
     elif form == "records":
