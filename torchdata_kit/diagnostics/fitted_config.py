@@ -69,7 +69,7 @@ def config_for_corpus(source: TextCorpus) -> CodecConfig:
     files, clips = clip_files(source), []
     for split in source.splits:
         ids = read_manifest(source, split)["id"]
-        sample = ids.take(np.arange(0, len(ids), len(ids) // _SAMPLE_CLIPS + 1)).to_pylist()
+        sample = ids.take(sample_of(len(ids), _SAMPLE_CLIPS)).to_pylist()
         clips += [clip["codes"] for clip in files.load(sample) if isinstance(clip, dict)]
     rows, top_codes = [len(codes) for codes in clips], [codes.max() for codes in clips]
     return _config({"vocab": files.vocab}, rows, top_codes, 0)

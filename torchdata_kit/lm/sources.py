@@ -16,6 +16,7 @@ from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.sources import CodecSource, PackedCodes, open_source
 from torchdata_kit.codec.stored import check_is_codec
 from torchdata_kit.corpora.identify import identify
+from torchdata_kit.corpora.listing import sample_of
 from torchdata_kit.corpora.text_corpus import TextCorpus, clip_files
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.lm.id_ranges import UNLIMITED, require_room
@@ -131,7 +132,7 @@ def _corpus_contents(corpus: TextCorpus, opened: CodecSource) -> _Contents:
     files, ids = clip_files(corpus), opened.table["id"]
     if not len(ids):
         raise DataError(f"{opened.name} has no items in this split: it is empty.")
-    sample = files.load(ids.take(np.arange(0, len(ids), len(ids) // _SAMPLE_CLIPS + 1)).to_pylist())
+    sample = files.load(ids.take(sample_of(len(ids), _SAMPLE_CLIPS)).to_pylist())
     clips = [clip["codes"] for clip in sample if not isinstance(clip, DataError)]
     if not clips:
         raise DataError(f"None of {len(sample)} clips of {opened.name} can be read. {sample[0]}")
