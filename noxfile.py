@@ -1,4 +1,4 @@
-"""Every way to check the project. Plain ``nox`` runs ruff, mypy and the tests."""
+"""Every way to check the project. Plain ``nox`` runs ruff, mypy and the quick tests."""
 
 import json
 import os
@@ -19,18 +19,8 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TORCH = "torch==2.13.0"
 PYTEST = ("pytest", "--numprocesses=auto", "--maxprocesses=4", "--dist=loadfile")
 BENCHMARKS = (
-    *(
-        "codec",
-        "scale",
-        "patterns",
-        "sampling",
-        "mel",
-        "decoding",
-        "layouts",
-        "waves",
-        "encoding",
-        "lm",
-    ),
+    *("codec", "scale", "patterns", "lm", "sampling"),
+    *("mel", "decoding", "layouts", "waves", "encoding"),
     *("peers", "remote", "cache", "streaming", "large_packs", "merge_splits", "image_pairs"),
 )
 # What `lowest` runs: all that needs no extra, and no test tool beyond the group test-core.
@@ -55,7 +45,7 @@ def install(session, python, requirements, *groups):
 
 
 def run_in_shared_environment(session, *command, **variables):
-    """Run a module in the one environment of lint, tests, seaweedfs and mimi.
+    """Run a module in the one environment of lint, tests, slow, seaweedfs and mimi.
 
     It is made again whenever the requirements change, or after ``.nox`` is deleted.
     """
@@ -81,8 +71,14 @@ def lint(session):
 
 @nox.session(python=False)
 def tests(session):
-    """Run the tests. Arguments after -- go to pytest."""
-    run_in_shared_environment(session, *PYTEST, *session.posargs)
+    """Run the tests that are not marked as slow. Arguments after -- go to pytest."""
+    run_in_shared_environment(session, *PYTEST, "-m", "not slow", *session.posargs)
+
+
+@nox.session(python=False)
+def slow(session):
+    """Run the tests that need an S3 server (moto), a cluster or a job of several processes."""
+    run_in_shared_environment(session, *PYTEST, "-m", "slow", *session.posargs)
 
 
 @nox.session

@@ -25,25 +25,15 @@ from torchdata_kit import (
 )
 from torchdata_kit.codec import build_sequence, infill_prompt, loss_mask, parse_sequence
 
+NOTES = 32
 
-def scales(count=2000, size=32):
+
+def scales(count=2000):
     """Clips with something to learn: row ``k`` climbs in steps of ``k + 1``, and wraps around."""
     rng = np.random.default_rng(0)
     for number in range(count):
-        notes = rng.integers(size) + np.arange(rng.integers(15, 40))
-        yield {"id": f"scale{number}", "codes": notes * np.arange(1, 5)[:, None] % size}
-
-
-def config_for(pack):
-    index, stored = pack.index, pack.metadata
-    return CodecConfig(
-        n_codebooks=min(int(index["codes.dim0"].min()), 4),
-        audio_vocab_size=stored.get("audio_vocab_size", int(index["codes.max"].max()) + 1),
-        encodec_sr=stored.get("encodec_sr", 50),
-        text_vocab_size=2**31,
-        text_min_length=0,
-        audio_min_length=0.1,
-    )
+        notes = rng.integers(NOTES) + np.arange(rng.integers(15, 40))
+        yield {"id": f"scale{number}", "codes": notes * np.arange(1, 5)[:, None] % NOTES}
 
 
 class Model(nn.Module):
@@ -73,7 +63,7 @@ def train(dataset, checkpoint, until, max_tokens):
     model = Model(dataset.config, int(dataset.lengths.max()))
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     sampler = DDPIndexBatchSampler(lengths=dataset.lengths, max_tokens=max_tokens)
-    loader = ResumableLoader(dataset, batch_sampler=sampler, collate_fn=dataset.collate)
+    loader = ResumableLoader(dataset, batch_sampler=sampler)
     parts, losses = {"model": model, "optimizer": optimizer, "loader": loader}, []
     if checkpoint.exists():
         saved = torch.load(checkpoint)
@@ -117,8 +107,11 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
 
     with tempfile.TemporaryDirectory() as scratch:
-        pack = Pack(options.pack or pack_codec(scales(), Path(scratch, "scales.pack")).dest)
-        dataset = CodecMaskDataset(pack, "train", config_for(pack))
+        path = options.pack or Path(scratch, "scales.pack")
+        if not options.pack:
+            pack_codec(scales(), path, audio_vocab_size=NOTES)
+        pack = Pack(path)
+        dataset = CodecMaskDataset(pack, "train", CodecConfig.from_pack(pack))
         print(dataset)
         checkpoint = Path(scratch, "checkpoint.pt")
         train(dataset, checkpoint, options.steps // 2, options.max_tokens)

@@ -14,7 +14,7 @@ import soundfile
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
-from torchdata_kit import CodecLMDataset, DDPIndexBatchSampler, Pack, ResumableLoader
+from torchdata_kit import CodecConfig, CodecLMDataset, DDPIndexBatchSampler, Pack, ResumableLoader
 from torchdata_kit.lm import Codes, Template, Text, Tokens
 from torchdata_kit.trainers import LoaderTrainer
 
@@ -23,10 +23,9 @@ PAD, START_OF_SPEECH, END_OF_SPEECH, FIRST_TEXT_ID = range(4)
 
 def template_for(pack):
     """The template, and how many ids it has: three special ones, the text's, each codebook's."""
-    index, stored = pack.index, pack.metadata
-    n_codes = stored.get("audio_vocab_size") or int(index["codes.max"].max()) + 1
-    n_text_ids = stored.get("text_vocab_size") or int(index["text.max"].max()) + 1
-    offset, n_codebooks = FIRST_TEXT_ID + n_text_ids, int(index["codes.dim0"].min())
+    config = CodecConfig.from_pack(pack)
+    n_codes, n_codebooks = config.audio_vocab_size, config.n_codebooks
+    offset = FIRST_TEXT_ID + config.text_vocab_size
     parts = [
         Text(offset=FIRST_TEXT_ID),
         Tokens(START_OF_SPEECH),

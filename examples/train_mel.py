@@ -61,7 +61,7 @@ def loss_of(model, batch):
 def batches(dataset):
     """Epoch after epoch, each with new batch-mates, crops and dropped captions."""
     sampler = DDPIndexBatchSampler(lengths=dataset.lengths, max_tokens=1000)
-    loader = ResumableLoader(dataset, batch_sampler=sampler, collate_fn=dataset.collate)
+    loader = ResumableLoader(dataset, batch_sampler=sampler)
     while True:
         yield from loader
 

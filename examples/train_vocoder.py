@@ -57,7 +57,7 @@ def loss_of(model, batch):
 def batches(dataset):
     """Epoch after epoch, each with new segments."""
     sampler = DDPIndexBatchSampler(lengths=dataset.lengths, batch_size=8)
-    loader = ResumableLoader(dataset, batch_sampler=sampler, collate_fn=dataset.collate)
+    loader = ResumableLoader(dataset, batch_sampler=sampler)
     while True:
         yield from loader
 

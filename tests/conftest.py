@@ -86,3 +86,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "s3_endpoint" in item.fixturenames:
             item.add_marker(pytest.mark.s3)
+        if item.get_closest_marker("s3") or item.path.parent.name == "cluster":
+            item.add_marker(pytest.mark.slow)

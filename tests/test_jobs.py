@@ -1,4 +1,5 @@
 import contextlib
+import io
 import itertools
 import multiprocessing
 import os
@@ -11,9 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from tqdm import tqdm
 
+from tests.release.tiny_corpus import SAMPLES, FirstAndLast, write_corpus
 from tests.storage.faults import wait_until
-from torchdata_kit import ConfigError, DataError, jobs
+from torchdata_kit import ConfigError, DataError, add_columns, jobs, pack_codec
 from torchdata_kit.jobs import check_executor, local_processes, progress_bar, run_tasks
 from torchdata_kit.jobs.receipts import read_receipt, task_digest, write_receipt
 from torchdata_kit.storage.location import Location
@@ -250,3 +253,17 @@ def test_the_progress_bar_stays_out_of_logs(capsys):
     with progress_bar("Packing", 3) as bar:
         bar.update(3)
     assert capsys.readouterr() == ("", "")
+
+
+def test_tokenizing_and_adding_columns_show_their_progress(tmp_path, monkeypatch):
+    bars = []
+
+    def visible_bar(**options):
+        bars.append(tqdm(**options | {"disable": False, "file": io.StringIO()}))
+        return bars[-1]
+
+    monkeypatch.setattr(jobs, "tqdm", visible_bar)
+    pack_codec(write_corpus(tmp_path / "corpus"), tmp_path / "pack", encoder=FirstAndLast())
+    add_columns(tmp_path / "pack", ({"id": id, "quality": 1} for id in SAMPLES))
+    shown = [(bar.desc, bar.n, bar.total) for bar in bars]
+    assert shown == [("Packing", 3, 3), ("Tokenizing", 3, 3), ("Adding columns", 3, 3)]

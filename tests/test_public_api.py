@@ -16,6 +16,7 @@ from torchdata_kit.diagnostics.check_report import BadItem
 from torchdata_kit.sampling.summary import SamplerSummary
 
 PINNED = Path(__file__).parent / "frozen/public_api.txt"
+RELEASED = Path(__file__).parent / "frozen/release_0_1/public_api.txt"
 MODULES = (torchdata_kit, codec, lm, trainers, compat)
 
 
@@ -30,7 +31,7 @@ def signature(function):
 
 
 def members(cls):
-    """Public methods, properties and fields, less those that come from other libraries."""
+    """Public methods, properties, fields and declared attributes, less other libraries'."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("torchdata_kit")]
     for name in sorted({name for base in ours for name in vars(base) if name[0] != "_"}):
         if inspect.isroutine(member := getattr(cls, name)) and not is_property(member):
@@ -39,6 +40,9 @@ def members(cls):
             yield name
     if dataclasses.is_dataclass(cls):
         yield from (field.name for field in dataclasses.fields(cls) if field.name[0] != "_")
+    else:
+        declared = {name for base in ours for name in inspect.get_annotations(base)}
+        yield from sorted(name for name in declared if name[0] != "_" and not hasattr(cls, name))
 
 
 def is_property(member):
@@ -76,6 +80,27 @@ def surface():
 
 def test_names_signatures_reports_and_flags_are_as_pinned():
     assert list(surface()) == PINNED.read_text().splitlines()
+
+
+def parameters_by_name(lines):
+    """For each pinned name, its parameters that may go by position, and those that may not."""
+    found, owner = {}, ""
+    for line in lines:
+        name, _, parameters = line.removesuffix(")").partition("(")
+        owner = owner if name.startswith(" ") else name
+        by_position, _, by_keyword = parameters.partition("*, ")
+        found[owner, name] = [re.findall(r"[^, ]+", each) for each in (by_position, by_keyword)]
+    return found
+
+
+def test_all_that_was_released_is_still_there_and_needs_no_further_argument():
+    today = parameters_by_name(surface())
+    for name, released in parameters_by_name(RELEASED.read_text().splitlines()).items():
+        by_position, by_keyword = today[name]
+        assert by_position[: len(released[0])] == released[0], name
+        assert set(released[1]) <= set(by_keyword), name
+        added = {*by_position, *by_keyword}.difference(*released)
+        assert all("=" in parameter for parameter in added), name
 
 
 def test_the_reference_has_every_public_name():

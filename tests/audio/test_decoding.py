@@ -135,9 +135,13 @@ def test_a_bad_line_of_metadata_is_named(tmp_path, line, message):
         items_of(MelSpecDataset(tmp_path, **RECIPE))
 
 
-@pytest.mark.parametrize("line", ['"a"|"said"', "said|a"])
-def test_metadata_that_is_quoted_or_in_another_order_is_refused_at_once(tmp_path, line):
-    put(tmp_path, {"wavs/a.wav": sound(make_wave(0)), "metadata.csv": line.encode()})
+def test_metadata_whose_fields_are_all_quoted_gives_the_text_without_the_quotes(tmp_path):
+    put(tmp_path, {"wavs/a.wav": sound(make_wave(0)), "metadata.csv": b'"a"|"said"'})
+    assert MelSpecDataset(tmp_path, **RECIPE)[0]["caption"] == "said"
+
+
+def test_metadata_in_another_order_is_refused_at_once(tmp_path):
+    put(tmp_path, {"wavs/a.wav": sound(make_wave(0)), "metadata.csv": b"said|a"})
     with pytest.raises(DataError, match=r"line 1: neither .* nor any other id"):
         MelSpecDataset(tmp_path, on_error="skip", **RECIPE)
 

@@ -14,6 +14,7 @@ from tests.codec.encoders import Loudness, events, write_speech
 from tests.codec.models import tiny_model
 from tests.pack.packs import files_in
 from torchdata_kit import PretrainedCodec, pack_codec
+from torchdata_kit.pack.destination import Destination
 
 pytestmark = pytest.mark.usefixtures("short_tasks")
 
@@ -82,3 +83,21 @@ def test_a_killed_job_encodes_only_its_unfinished_tasks_again(speech, tmp_path, 
             found = {name: data for name, data in found.items() if not spared.fullmatch(name)}
         assert found == expected
     assert len(counts) > 3
+
+
+def test_a_rerun_after_the_commit_says_that_the_pack_is_complete(speech, tmp_path, monkeypatch):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    pack_codec(speech, tmp_path / "unbroken", encoder=Loudness())
+    dest, encoder = tmp_path / "pack", Loudness(tmp_path / "diary")
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(Destination, "_clean", killed)
+        pack_codec(speech, dest, encoder=Loudness())
+    with pytest.raises(FileExistsError, match="complete and ready to use"):
+        pack_codec(speech, dest, encoder=encoder)
+    with pytest.raises(FileExistsError, match=r"it is finished.*append=True"):
+        pack_codec(speech, dest, encoder=encoder)
+    report = pack_codec(speech, dest, encoder=encoder, append=True)
+    assert (report.appended, report.already_packed, events(encoder.diary)) == (0, CLIPS, [])
+    assert files_in(dest) == files_in(tmp_path / "unbroken")

@@ -103,7 +103,7 @@ def test_limits_are_inclusive_filters_that_leave_the_other_items_unchanged(tmp_p
     assert loose.ids == ["a55", "a100", "t4", "t5", "t9", "t10", "silent"]
     everything = CodecMaskDataset(corpus, "train", CodecConfig(text_min_length=0))
     assert items_of(packed) == items_of(loose) == items_of(everything, [1, 2, 5, 6])
-    assert "4 items, 0.00 hours" in repr(packed)
+    assert "4 items, 5.5 s" in repr(packed)
     assert "1 audio too short, 1 audio too long, 2 text too short, 1 text too long" in repr(packed)
 
     whole = CodecMaskDataset(
@@ -232,6 +232,11 @@ def test_a_large_code_in_an_unused_codebook_does_no_harm():
     codes = np.vstack([np.ones((4, 60), int), np.full((1, 60), 70_000)])
     dataset = CodecMaskDataset([clip("a", 60, codes=codes)])
     assert parse_sequence(dataset[0]["y"], dataset.config)[0].tolist() == codes[:4].tolist()
+
+
+def test_a_source_with_only_a_training_split_says_how_to_hold_out_items():
+    with pytest.raises(DataError, match=r"splits are: train\. .*select\(mask\)\.for_evaluation"):
+        CodecMaskDataset([clip("a", 60)], "validation")
 
 
 def test_a_source_that_cannot_be_used_says_why(tmp_path, corpus, pack):

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from torchdata_kit import ConfigError, DataError
-from torchdata_kit.codec.encoders import checked_encoder, encode_clips, encoder_metadata
+from torchdata_kit.codec.audio_packing import encoder_metadata
+from torchdata_kit.codec.encoders import checked_encoder, encode_clips
 
 WAVES = [np.full(1000, 1, np.float32), np.full(500, 2, np.float32)]
 

@@ -222,3 +222,9 @@ def test_the_next_clip_is_decoded_while_the_model_works(speech, dest):
     ):
         pack_codec(speech, dest, encoder=Loudness())
     assert overlaps == [True, True]
+
+
+@pytest.mark.parametrize("sources", [["a.tar", "b.tar"], ("speech", "more speech")])
+def test_several_sources_without_an_encoder_ask_for_one(sources, tmp_path):
+    with pytest.raises(ConfigError, match=r"list of sources must be of audio\. Pass encoder="):
+        pack_codec(sources, tmp_path / "pack")

@@ -2,15 +2,19 @@ import numpy as np
 import pytest
 
 from tests.pack.test_growing import append
+from tests.release.tiny_corpus import SAMPLES, FirstAndLast, WordTokenizer, write_corpus
 from torchdata_kit import (
     CodecConfig,
+    CodecLMDataset,
     CodecMaskDataset,
     ConfigError,
     DataError,
     Pack,
+    check,
     pack_codec,
     pack_mels,
 )
+from torchdata_kit.lm import Codes, Template, Text
 
 ITEMS = {
     "blip": {"codes": np.full((8, 1), 3), "text": np.array([1])},
@@ -61,3 +65,48 @@ def test_another_kind_of_pack_and_an_unknown_field_are_refused(tmp_path):
         CodecConfig.from_pack(tmp_path)
     with pytest.raises(ConfigError, match="no field named 'max_length'"):
         CodecConfig.from_pack(tmp_path, max_length=3)
+
+
+def test_check_assumes_the_sizes_that_the_pack_records(tmp_path):
+    recorded = {"audio_vocab_size": 32, "encodec_sr": 12.5, "text_vocab_size": 12}
+    append(tmp_path, ITEMS, "codec", recorded)
+    sizes = "n_codebooks=8, audio_vocab_size=32, text_vocab_size=12, encodec_sr=12.5"
+    assert check(tmp_path).assumed == f"{sizes}, no filters"
+
+
+def encoded(tmp_path, name, clips, **options):
+    corpus = write_corpus(tmp_path / f"{name} corpus", clips)
+    pack_codec(corpus, tmp_path / name, **{"encoder": FirstAndLast(), **options})
+    return tmp_path / name
+
+
+@pytest.mark.filterwarnings("error")
+def test_packs_that_an_encoder_made_need_no_config(tmp_path):
+    short, long = encoded(tmp_path, "short", ["a.wav"]), encoded(tmp_path, "long", list(SAMPLES))
+    dataset = CodecMaskDataset(short)
+    assert dataset.config == CodecConfig.from_pack(short)
+    assert (sizes(dataset.config), dataset.frames.tolist()) == ((2, 16, 2000, 4), [2])
+    both = CodecMaskDataset([short, Pack(long)])
+    assert (sizes(both.config), both.config.text_pad_token) == ((2, 16, 2000, 6), 6)
+    assert both.frames.tolist() == [2, 2, 3]
+    with pytest.raises(ConfigError, match="audio_vocab_size=16, but the config says 2048"):
+        CodecMaskDataset(short, config=CodecConfig())
+
+
+class Retrained(FirstAndLast):
+    fingerprint = "first and last 2"
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        ({"encoder": Retrained()}, "encoder 'first and last 1', but .* with 'first and last 2'"),
+        ({"tokenizer": WordTokenizer()}, "tokenizer 'characters', but .* with 'pretrained"),
+    ],
+)
+def test_mixing_packs_whose_ids_may_differ_in_meaning_gives_a_warning(change, warning, tmp_path):
+    packs = [encoded(tmp_path, "one", ["a.wav"]), encoded(tmp_path, "other", ["a.wav"], **change)]
+    with pytest.warns(UserWarning, match=warning):
+        CodecMaskDataset(packs)
+    with pytest.warns(UserWarning, match=warning):
+        CodecLMDataset(packs, template=Template([Text(), Codes(offset=10, loss=True)], pad_id=99))

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tests.codec.models import CONFIGS, noise, own_pass, tiny_model
 from torchdata_kit import ConfigError, DataError
 from torchdata_kit.codec.encoders import checked_encoder, encode_clips
-from torchdata_kit.codec.pretrained import PretrainedCodec
+from torchdata_kit.codec.pretrained import PretrainedCodec, encoder_name
 
 HOPS = {"mimi": 40, "encodec": 20, "dac": 60}
 
@@ -119,7 +119,7 @@ def test_the_fingerprint_follows_weights_and_settings_but_not_the_place(dac, tmp
 
     codec = PretrainedCodec(dac)
     moved = PretrainedCodec(edited("moved", transformers_version="4.0.0"), 4, "cpu")
-    assert (moved.fingerprint, moved.name) == (codec.fingerprint, "moved")
+    assert (moved.fingerprint, encoder_name(moved)) == (codec.fingerprint, "moved")
     others = [
         PretrainedCodec(dac, 3),
         PretrainedCodec(dac, batch_size=2),

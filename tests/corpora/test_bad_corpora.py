@@ -113,6 +113,13 @@ BAD_FILES = {
     "repeated id": ("wav.scp", b"a a.wav\na b.wav\n", "wav.scp, line 2: the id 'a' is repeated"),
     "command cut": ("cuts.jsonl", command_cut(), "line 1: .*'command'"),
     "cut without audio": ("cuts.jsonl", b'{"id": "a", "type": "MonoCut"}', "lacks 'recording'"),
+    "cut from NaN": ("c.jsonl", json_lines([cut("a", "a", math.nan, 1, {})]), "its start is nan"),
+    "cut of null": ("c.jsonl", json_lines([cut("a", "a", 0, None, {})]), "its duration is None"),
+    "supervision from a word": (
+        "c.jsonl",
+        json_lines([cut("a", "a", 0, 1, {"start": "soon"})]),
+        "line 1: its supervision's start is 'soon'",
+    ),
     "array of numbers": ("m.json", b'[{"path": "a"}, 3]', "m.json, row 1: each row must"),
     "indented objects": ("m.json", b'{\n"path": "a"\n}\n{\n"path": "b"\n}', "line 1: each line"),
 }
@@ -255,3 +262,24 @@ def test_a_damaged_corpus_is_read_or_is_a_data_error(number, random, junk):
         assert len(corpus.manifest.clips.at(np.arange(len(rows)))) == len(rows)
         streams = [part for part in corpus.parts if isinstance(part, Stream)]
         assert not streams or sum(len(list(part.stream())) for part in streams) == len(rows)
+
+
+TWO_CUTS = [cut("a", "u0.wav", 0, 0.1, {"text": "Hi."}), cut("b", "u1.wav", 0, 0.1, {})]
+WITHOUT_A_TEXT = {
+    "m.csv, line 3": b"path,text\nu0.wav,Good day.\nu1.wav,\n",
+    "list.txt, line 1": b"u0.wav|7|\nu1.wav|7|Good day.\n",
+    "cuts.jsonl, line 2": json_lines(TWO_CUTS),
+    "a.tar: u2.wav": tar(MEMBERS | {"u2.json": b'{"id": "u2"}'}),
+}
+
+
+@pytest.mark.parametrize("place", WITHOUT_A_TEXT)
+def test_an_item_without_a_text_among_others_gets_a_warning_in_any_layout(tmp_path, place):
+    source = tmp_path / place.split()[0][:-1]
+    put(tmp_path, wavs(UTTERANCES) | {source.name: WITHOUT_A_TEXT[place]})
+    warning = (
+        f"{tmp_path}/{place} has no text, though other items do, so its caption is empty. Items "
+        "like this: 1."
+    )
+    assert check(source).warnings == (warning,)
+    assert pack_mels(source, tmp_path / "pack", **RECIPE).warnings == (warning,)

@@ -1,6 +1,9 @@
 """Every layout gives the same clips and texts, and so does what its own library wrote."""
 
+import csv
+import json
 import pickle
+import re
 import subprocess
 import sys
 
@@ -135,6 +138,16 @@ def test_what_lhotse_wrote_is_read(tmp_path):
             found(file)
 
 
+def test_a_cut_in_which_two_people_speak_is_not_given_to_the_first(tmp_path):
+    cuts = [layouts.cut(id, "u0.wav", 0, 1, {"text": "Hi.", "speaker": "ann"}) for id in "ab"]
+    for each, speaker in zip(cuts, ("ann", "bob"), strict=True):
+        each["supervisions"].append({"start": 0.5, "text": "Bye.", "speaker": speaker})
+    put(tmp_path, {"cuts.jsonl": json_lines(cuts)})
+    table = AudioCorpus(tmp_path / "cuts.jsonl").table
+    assert table["text"].tolist() == ["Hi. Bye."] * 2
+    assert table["speaker"].fillna("").tolist() == ["ann", ""]
+
+
 @pytest.mark.parametrize(
     ("listed", "texts", "speakers"),
     [
@@ -148,6 +161,11 @@ def test_what_lhotse_wrote_is_read(tmp_path):
         ("u0|Then, path, and, audio\nu1|audio", ["Then, path, and, audio", "audio"], None),
         ("wavs/u0.wav|Good day.", ["Good day."], None),
         ("path|text\nwavs/u0.wav|Good day.", ["Good day."], None),
+        ("u0.wav|7", ["7"], None),
+        ("u0|1455|", ["1455"], None),
+        ("u0.wav|yes|", ["yes"], None),
+        ('u0|"Go on."\nu1|"Stop."', ['"Go on."', '"Stop."'], None),
+        ('u0|"Go, ""Ann""."\nu1|Say "no".', ['"Go, ""Ann""."', 'Say "no".'], None),
     ],
 )
 def test_the_text_of_a_file_list_is_its_prose(tmp_path, listed, texts, speakers):
@@ -158,6 +176,43 @@ def test_the_text_of_a_file_list_is_its_prose(tmp_path, listed, texts, speakers)
     assert [mel for _, mel in found(tmp_path / "list.txt")] == [
         m for _, m in expected()[: len(texts)]
     ]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("mark", "|\t;,")
+@pytest.mark.parametrize("first", ['Say "no"; then go, Ann.', '"Yes," he said.', "Yes|no; a, b."])
+def test_a_list_that_a_csv_writer_saved_has_the_texts_that_it_was_given(
+    tmp_path, first, mark, quoting
+):
+    rows = [["u0.wav", 7, first], ["u1.wav", 8, "Good day."], ["u2.wav", 7, "Bye now."]]
+    put(tmp_path, wavs(UTTERANCES))
+    pd.DataFrame(rows).to_csv(tmp_path / "l", sep=mark, header=False, index=False, quoting=quoting)
+    fields = None if mark == "|" else ["audio", "speaker", "text"]
+    table = AudioCorpus(tmp_path / "l", fields=fields).table
+    assert table[["audio_path", "speaker", "text"]].to_numpy().tolist() == rows
+
+
+@pytest.mark.parametrize(
+    ("listed", "fields", "text"),
+    [
+        ("u0.wav\t7\tGood day.", ["audio", "speaker", "text"], "Good day."),
+        ("u0.wav;7;Good day, Ann.", ["audio", "speaker", "text"], "Good day, Ann."),
+        ('u0.wav,"Yes; no, Ann.",p225', ["audio", "text", "speaker"], "Yes; no, Ann."),
+        ("yes\tu0.wav\tp225\t3", ["text", "audio", "speaker", "field_4"], "yes"),
+        ("u0.wav|7|", ["audio", "speaker", "text"], ""),
+    ],
+)
+def test_the_fields_that_an_error_suggests_read_the_list_rightly(tmp_path, listed, fields, text):
+    put(tmp_path, wavs(UTTERANCES) | {"l.txt": listed.encode()})
+    with pytest.raises(DataError, match=re.escape(f"fields={json.dumps(fields)}")):
+        found(tmp_path / "l.txt")
+    assert found(AudioCorpus(tmp_path / "l.txt", fields=fields)) == [(text, expected()[0][1])]
+
+
+@pytest.mark.parametrize("name", ["*.tar", "shard-{000..127}.tar", "*/a.tar"])
+def test_a_pattern_that_names_nothing_is_answered_with_what_to_give(tmp_path, name):
+    with pytest.raises(FileNotFoundError, match="not a pattern: give the folder, or a list"):
+        found(tmp_path / name)
 
 
 AMBIGUOUS = {
@@ -218,6 +273,14 @@ def test_audio_root_and_path_map_say_where_the_audio_is(tmp_path):
     corpus = AudioCorpus(tmp_path / "lists/m.jsonl", audio_root=far, path_map={"/old": far})
     assert found(corpus) == expected(UTTERANCES[:2])
     assert corpus.table["name"].tolist() == ["u0.wav", "u1.wav"]
+
+
+def test_a_corpus_inside_another_keeps_its_settings_and_takes_those_that_it_lacks(tmp_path):
+    lists = {"a": b"yes,u0.wav\n", "b": b"mic,raw\nu1.wav,no\n"}
+    put(tmp_path, wavs(UTTERANCES, "far/") | lists)
+    inner = [AudioCorpus(tmp_path / "a", fields=["text", "audio"]), AudioCorpus(tmp_path / "b")]
+    outer = AudioCorpus(inner, fields={"audio": "mic", "text": "raw"}, audio_root=tmp_path / "far")
+    assert found(outer) == [("yes", expected()[0][1]), ("no", expected()[1][1])]
 
 
 @pytest.mark.parametrize("fields", ["audio", {"sound": "a"}, {"text": 1}, ["text"], ["audio"] * 2])

@@ -18,6 +18,7 @@ from torchdata_kit import (
     DataError,
     DDPIndexBatchSampler,
     MelSpecDataset,
+    Pack,
     pack_codec,
     pack_mels,
     show,
@@ -49,10 +50,41 @@ def test_each_token_is_coloured_by_its_role(special_first):
     assert [text.get_text() for text in masked.texts[2:6:3]] == ["", "eos"]
 
 
-def test_a_batch_of_other_settings_is_refused_rather_than_coloured_wrongly():
-    y = build_sequence(np.tile(CODES, (2, 1)), [(1, 2)], CodecConfig(audio_vocab_size=1024))
-    with pytest.raises(DataError, match="pass config="):
-        show({"y": y})
+@pytest.mark.parametrize(
+    "settings",
+    [{"delays": (0, 2, 2, 2)}, {"delays": (1, 0, 0, 0)}, {"special_first": True}, {"eog": 3000}],
+    ids=str,
+)
+def test_a_batch_of_other_settings_is_refused_rather_than_coloured_wrongly(settings):
+    y = build_sequence(np.tile(CODES, (2, 1)), [(1, 2)], CodecConfig(**settings))
+    for item in ({"y": y}, {"y": y, "y_len": y.shape[1]}):
+        with pytest.raises(DataError, match="pass config="):
+            show(item)
+
+
+@pytest.mark.parametrize("layout", ["ssr", "raw"])
+@pytest.mark.parametrize(("rows", "size"), [(8, 2048), (2, 1024), (1, 65_536)])
+def test_a_batch_and_an_item_of_any_codec_are_drawn_without_their_config(rows, size, layout):
+    rng = np.random.default_rng(0)
+    records = [{"id": n, "codes": rng.integers(size, size=(rows, n))} for n in (90, 70, 80)]
+    config = CodecConfig(n_codebooks=rows, audio_vocab_size=size, max_n_spans=6, layout=layout)
+    dataset = CodecMaskDataset(records, "train", config).for_evaluation()
+    for subject in (dataset.collate(list(dataset)), dataset[0]):
+        if (rows, layout) == (1, "raw") and "y_len" in subject:  # Its first code could be sos.
+            with pytest.raises(DataError, match="pass config="):
+                show(subject)
+            continue
+        guessed, told = show(subject).axes, show(subject, config=config).axes
+        assert [(title(p), roles(p)) for p in guessed] == [(title(p), roles(p)) for p in told]
+        assert title(guessed[0]).startswith("90 frames")
+
+
+def test_a_packs_item_and_a_list_of_packs_are_drawn(tmp_path):
+    for name, frames in (("a", 3), ("b", 2)):
+        pack_codec([{"id": name, "codes": CODES[:, :frames]}], tmp_path / name)
+    assert roles(show(Pack(tmp_path / "a")[0]).axes[0]) == ["kkk", "kkk"]
+    panels = show([tmp_path / "a", tmp_path / "b"]).axes
+    assert [title(panel)[:8] for panel in panels] == ["3 frames", "2 frames"]
 
 
 def test_showing_a_dataset_or_its_source_leaves_the_global_generator_alone(tmp_path):
@@ -132,6 +164,7 @@ def test_packed_batches_show_their_real_tokens_beside_the_budget():
         ({"mel": np.zeros(3)}, {}, "shape"),
         ({"mel": np.zeros((2, 3))}, {"max_tokens": 5}, "dataset or a source"),
         (DDPIndexBatchSampler([0, 1], 1), {}, "lengths="),
+        (torch.utils.data.DataLoader([1]), {}, "its dataset, its batch_sampler or a batch"),
         (3, {}, "path or a URL"),
     ],
 )

@@ -72,6 +72,19 @@ def test_a_file_cut_anywhere_is_refused():
             parse_mel(data[:size])
 
 
+@pytest.mark.parametrize("order", "CF")
+def test_every_finite_float16_is_accepted_and_every_other_is_refused(order):
+    values = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    mel = values[np.isfinite(values)].reshape((64, -1), order=order)
+    assert checked_values(mel) is mel
+    for value in values[~np.isfinite(values)]:
+        mel = np.ones((2, 3), np.float16, order)
+        mel[1, 2] = value
+        name = "NaN" if np.isnan(value) else "infinity"
+        with pytest.raises(DataError, match=f"holds {name}, at band 1 of frame 2"):
+            checked_values(mel)
+
+
 @pytest.mark.parametrize(
     ("shapes", "bands"),
     [

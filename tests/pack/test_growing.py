@@ -1,6 +1,7 @@
 """Appending to a pack, and adding columns to it."""
 
 import pickle
+import re
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from torchdata_kit import (
     DataError,
     MelSpecDataset,
     Pack,
+    PadCollate,
     merge_packs,
     pack_codec,
     pack_mels,
@@ -198,6 +200,59 @@ def test_new_items_get_empty_values_for_what_was_added_before(tmp_path, caplog):
     pack = Pack(tmp_path)
     assert (pack[-1]["mos"], pack[-1]["f0"].shape, pack[-1]["f0"].dtype) == (None, (0,), float)
     assert pack[5]["f0"].tolist() == pitches(OLD)[5]["f0"].tolist()
+
+
+def mels_named(*names):
+    return [{"name": name, "mel": np.zeros((2, 3), np.float32)} for name in names]
+
+
+def test_an_empty_array_is_empty_on_the_axis_that_varies(tmp_path):
+    pack_mels(mels_named("a", "b"), tmp_path)
+    t5 = {"a": [[1, 2, 3]], "b": [[4, 5, 6], [7, 8, 9]]}
+    add_columns(tmp_path, [{"id": id, "t5": np.float32(t5[id]), "x": np.ones((2, 2))} for id in t5])
+    pack_mels(mels_named("c"), tmp_path, append=True)
+    assert (Pack(tmp_path)[2]["t5"].shape, Pack(tmp_path)[2]["x"].shape) == ((0, 3), (2, 0))
+    dataset = MelSpecDataset(tmp_path, columns={"t5": PadCollate(-1, axis=0, min_len=2, max_len=2)})
+    batch = dataset.collate(dataset.__getitems__([0, 1, 2]))
+    assert batch["t5"].tolist() == [[[1, 2, 3], [-1] * 3], t5["b"], [[-1] * 3] * 2]
+    assert batch["t5_lens"].tolist() == [1, 2, 0]
+
+
+@pytest.mark.parametrize("names", [["mos"], ["f0"], ["mos", "f0"]])
+def test_appended_items_are_filled_in_without_rows_for_the_old_ones(tmp_path, names):
+    def rows(items):
+        return [{key: row[key] for key in ("id", *names)} for row in pitches(items)]
+
+    for name in ("filled", "whole"):
+        add_columns(write_pack(tmp_path / name, OLD), rows(OLD))
+        append(tmp_path / name, NEW)
+    pack, first_new = tmp_path / "filled", next(iter(NEW))
+    for wrong, missing in [(rows(NEW)[1:], first_new), (rows(OLD)[1:] + rows(NEW), "utt0_0")]:
+        with pytest.raises(DataError, match=f"have no row: '{missing}'\\. "):
+            add_columns(pack, wrong, overwrite=True)
+    with pytest.raises(ConfigError, match="overwrite=True"):
+        add_columns(pack, rows(NEW))
+    add_columns(pack, rows(NEW)[::-1], overwrite=True)
+    add_columns(tmp_path / "whole", rows(OLD) + rows(NEW)[::-1], overwrite=True)
+    for item, row in zip(Pack(pack), rows(OLD | NEW), strict=True):
+        assert all(np.array_equal(item[key], row[key]) for key in row)
+    assert files_in(pack) == files_in(tmp_path / "whole")
+
+
+def test_a_report_says_what_the_pack_has_after_it_has_grown(tmp_path):
+    size = r"\d\.\d kB in \d shards?"
+    first = pack_mels(mels_named("a"), tmp_path, append=True)
+    assert re.match(f"Packed 1 item into {tmp_path}: {size}", str(first))
+    appended = pack_mels(mels_named("a", "b", "c"), tmp_path, append=True)
+    counts = "Items appended: 2. Already in the pack: 1"
+    assert re.fullmatch(f"{tmp_path} now has 3 items: {size}\n{counts}", str(appended))
+    scored = add_columns(tmp_path, [{"id": id, "mos": 1} for id in "abc"])
+    assert re.fullmatch(f"{tmp_path} now has 3 items: {size}", repr(scored))
+
+
+def test_a_row_without_an_id_is_shown_by_its_keys(tmp_path):
+    with pytest.raises(DataError, match=r"the keys 'name', 't5'\. An item's name is its id"):
+        add_columns(write_pack(tmp_path, OLD), [{"name": "utt0_0", "t5": torch.ones(99)}])
 
 
 @pytest.mark.parametrize(

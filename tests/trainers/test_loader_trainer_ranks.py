@@ -21,6 +21,8 @@ from tests.trainers.language_model import (
 from tests.trainers.launch import torchrun
 from tests.trainers.scripts.with_transformers import EVALUATIONS, SAVE_EVERY
 
+pytestmark = pytest.mark.slow
+
 SAVED_AT, KILLED_AT = 2 * SAVE_EVERY, 2 * SAVE_EVERY + 1  # in batches, two to a step
 
 

@@ -16,6 +16,7 @@ from torchdata_kit import ConfigError, DDPIndexBatchSampler
 
 
 @pytest.mark.parametrize("trainer", ["torchrun", "lightning", "accelerate"])
+@pytest.mark.slow
 def test_two_processes_killed_in_mid_epoch_resume_and_train_on_every_item_once(trainer, tmp_path):
     samplers = all_ranks(2, lengths=Indices.lengths, max_tokens=BUDGET)
     saved_at, killed_at = 2 * SAVE_EVERY, 2 * SAVE_EVERY + 2

@@ -51,7 +51,7 @@ def test_a_batch_has_the_whole_clips_padded_with_zeros(source):
     assert dataset[0]["wave"].dtype == torch.float32
     assert dataset.lengths.tolist() == dataset.frames.tolist() == list(range(3000, 7000, 500))
     assert (dataset.sample_rate, dataset.recipe) == (16_000, None)
-    assert "8 items, 0.00 hours" in repr(dataset)
+    assert "8 items, 2.4 s" in repr(dataset)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=lambda layout: layout.__name__)

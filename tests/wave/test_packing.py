@@ -8,8 +8,19 @@ import pytest
 import soxr
 
 from tests.mel.data import items_of, make_wave, sound, tsv
+from tests.release.later_cases import WAVES
+from tests.release.tiny_corpus import FirstAndLast
 from tests.support.files import put
-from torchdata_kit import DataError, Pack, WaveDataset, merge_packs, pack_audio
+from torchdata_kit import (
+    ConfigError,
+    DataError,
+    Pack,
+    WaveDataset,
+    merge_packs,
+    pack_audio,
+    pack_codec,
+    pack_mels,
+)
 
 AT_16K = {"sample_rate": 16_000}
 
@@ -98,3 +109,15 @@ def test_appending_adds_only_new_clips_and_only_at_the_packs_rate(as_files, tmp_
     assert items_of(WaveDataset(tmp_path / "pack")) == items_of(WaveDataset(whole))
     with pytest.raises(ValueError, match="sample_rate"):
         pack_audio(source(4), tmp_path / "pack", append=True, sample_rate=8000)
+
+
+def test_other_packers_say_what_to_give_them_in_place_of_a_wave_pack(tmp_path):
+    with pytest.raises(DataError, match=r"no array named mel, only 'wave'.*WaveDataset"):
+        pack_mels(WAVES, tmp_path, recipe="hifigan")
+    with pytest.raises(ConfigError, match="If it holds waves or mels, give the sound files"):
+        pack_codec(WAVES, tmp_path, encoder=FirstAndLast())
+
+
+def test_one_clipped_sample_is_reported_in_the_singular(tmp_path):
+    report = pack_audio([{"audio": [0, 2.0], "sample_rate": 8000}], tmp_path, sample_rate=8000)
+    assert report.warnings == ("'0': it peaks at 2, so 1 sample was clipped to full scale.",)

@@ -66,5 +66,6 @@ def _attempt(reader: Callable[[Clip, Location], R], clip: Clip) -> R | DataError
         return DataError("The row has no path.")
     also = "".join(f", and so is {place}" for place in clip.places[1:])
     return DataError(
-        f"{clip.places[0]}: the file is missing{also}. If the files were moved, pass path_map."
+        f"{clip.places[0]}: the file is missing{also}. If the files were moved, pass path_map. "
+        "If their paths are relative to another folder, give AudioCorpus that audio_root."
     )

@@ -1,7 +1,7 @@
 """The base of every dataset: its public members, and the way from indices to a built batch."""
 
+import array
 import copy
-import operator
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -131,10 +131,21 @@ class BatchedDataset(Dataset[Item], ABC):
         return len(self._selection)
 
     def __getitem__(self, index: int) -> Item:
-        return self._batch([index])[0]
+        return BatchedDataset.__getitems__(self, [index])[0]  # A subclass's may be None.
 
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Item]:
-        return self._batch(indices)
+        if not len(indices):
+            raise ConfigError("A batch needs at least one index.")
+        if isinstance(first := indices[0], list):
+            raise ConfigError("An index is a list. Pass a batch sampler as batch_sampler=.")
+        items = np.frombuffer(array.array("q", indices), np.int64)
+        if window := getattr(first, "window", None):
+            self._shard_files.enter(window)
+        epoch_key = epoch_keys(indices, self._is_training)
+        batch, keys = self._reader.read(self._selection, items, epoch_key)
+        if not len(keys):
+            batch, keys = self._stand_in(int(items[0]) % len(self), epoch_key[:1])
+        return self._assemble(batch, keys)
 
     def __iter__(self) -> Iterator[Item]:
         return (self[index] for index in range(len(self)))
@@ -150,7 +161,7 @@ class BatchedDataset(Dataset[Item], ABC):
         names = sources[0].name if len(sources) == 1 else f"{len(sources)} sources"
         facts = [f"{len(self):,} items"]
         if (seconds := self._seconds()) is not None:
-            facts.append(f"{seconds / 3600:,.2f} hours")
+            facts.append(f"{seconds / 3600:,.2f} hours" if seconds >= 36 else f"{seconds:.1f} s")
         removed = sum((Counter(source.removed) for source in sources), Counter[str]())
         filters = ", ".join(f"{count:,} {why}" for why, count in removed.items()) or "none"
         split = f", {self._split}" if self._split else ""
@@ -207,26 +218,13 @@ class BatchedDataset(Dataset[Item], ABC):
                 )
         pa.default_memory_pool().release_unused()
 
-    def _batch(self, indices: Sequence[int]) -> BuiltBatch:
-        if len(indices) and isinstance(indices[0], list):
-            raise ConfigError("An index is a list. Pass a batch sampler as batch_sampler=.")
-        items = np.fromiter(map(operator.index, indices), np.int64, len(indices))
-        if not len(items):
-            raise ConfigError("A batch needs at least one index.")
-        if window := getattr(indices[0], "window", None):
-            self._shard_files.enter(window)
-        epoch_key = epoch_keys(indices, self._is_training)
-        batch, keys = self._reader.read(self._selection, items, epoch_key)
-        if not len(keys):
-            batch, keys = self._stand_in(int(items[0]) % len(self), epoch_key[:1])
-        return self._assemble(batch, keys)
-
     def _assemble(self, batch: RaggedBatch, keys: Keys) -> BuiltBatch:
         """Build the batch, and add the columns that the user asked for."""
         tensors, make_items = self._build(batch, keys)
+        if not self._columns:
+            return BuiltBatch.of(tensors, self.collate, len(keys), make_items)
         columns = {n: batch.columns[n] for n in self._columns if n not in self.collate._keys}
-        if columns:
-            tensors.update(collate_columns(columns, self.collate.columns))
+        tensors.update(collate_columns(columns, self.collate.columns))
 
         def items() -> list[Item]:
             return [
@@ -270,6 +268,14 @@ def read_only(values: NDArray[Any]) -> NDArray[Any]:
 def shard_files_of(dataset: BatchedDataset) -> ShardFiles:
     """The files behind ``dataset.shards``, for the loader that fetches them ahead."""
     return dataset._shard_files
+
+
+def runs_user_code(dataset: BatchedDataset, collate: object) -> bool:
+    """Whether making a batch calls a subclass, a function or a collate that the user wrote."""
+    if collate is not dataset.collate or dataset._reader.functions:
+        return True
+    parts = [dataset, *(each for _, each in dataset.collate.columns)]
+    return not all(type(part).__module__.startswith("torchdata_kit.") for part in parts)
 
 
 def fingerprints_of(dataset: BatchedDataset) -> Fingerprints:

@@ -22,9 +22,9 @@ class BatchReader:
 
     def read(self, selection: Selection, items: Ints, epoch_keys: Keys) -> tuple[RaggedBatch, Keys]:
         """Those of the items that can be used, which may be none, and the random key of each."""
-        keys = selection.keys.take(items) ^ epoch_keys
+        keys = selection.keys[items] ^ epoch_keys
         if len(selection.sources) == 1:
-            batch = self._read(selection.sources[0], selection.rows.take(items), keys)
+            batch = self._read(selection.sources[0], selection.rows[items], keys)
         else:
             parts = []
             for source, places, rows in selection.by_source(items):

@@ -20,6 +20,7 @@ from torchdata_kit.batching.selection import Selection
 from torchdata_kit.batching.source import Source
 from torchdata_kit.jobs import progress_bar
 from torchdata_kit.pack.format import ShardFile
+from torchdata_kit.pack.report import counted
 from torchdata_kit.pack.store import ShardStore
 from torchdata_kit.storage.cache.copies import derived_bytes, hold_files
 from torchdata_kit.tensors import Ints
@@ -105,8 +106,9 @@ class ShardFiles:
         needed = derived_bytes(self._cache) + sum(heapq.nlargest(2 * window, sizes))
         if self._cache.limit < needed:
             warn_on_first_rank(
-                f"{self._cache} cannot hold two windows of {window} shards, so some items will be "
-                f"read by range requests, which is slow. Pass limit={needed}, or a smaller window.",
+                f"{self._cache} cannot hold two windows of {counted(window, 'shard')}, so some "
+                f"items will be read by range requests, which is slow. Pass limit={needed}, or a "
+                "smaller window.",
                 in_first_worker=True,
             )
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torchdata_kit.batching.columns import without_null_numbers
 from torchdata_kit.batching.compiling import kernel
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record, Records
+from torchdata_kit.corpora.splits import no_such_split
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack import ragged
 from torchdata_kit.pack.index import OFFSET, SHARD, PackIndex
@@ -28,6 +29,7 @@ Report = Callable[[int, str], None]
 """Hears of a bad item's row and the cause. It raises, unless bad items are skipped."""
 
 _LOOSE_ROWS_PER_SHARD = 512
+_WIDER = ragged.OFFSET - OFFSET  # How many more columns a `Ragged.table` has than its places.
 
 
 class Source(ABC):
@@ -141,6 +143,7 @@ class PackSource(Source):
         self.digest = index.header.index.digest
         self.store, self._fields = store, index.header.fields
         self._places = {name: index.places(name) for name in self._fields}
+        self._orders = {name: field.order for name, field in self._fields.items()}
         self._stored_main = [name for name in self.main_arrays if name in self._fields]
         self.further_arrays = tuple(name for name in self._fields if name not in self.main_arrays)
 
@@ -158,7 +161,7 @@ class PackSource(Source):
         self.positions, self.rows = share(self.positions), share(self.rows)
         self.needs_scan = share(self.needs_scan)
         self._places = {name: share(places) for name, places in self._places.items()}
-        self._read_mapped(np.zeros(0, np.int64), self._stored_main)  # No worker need compile it.
+        self._arrays(np.zeros(0, np.int64), self._stored_main)  # No worker need compile it.
 
     def known_bad_items(self) -> int:
         return int(self.needs_scan[self.rows].sum())
@@ -196,27 +199,29 @@ class PackSource(Source):
         return faults
 
     def _read_unchecked(self, rows: Ints, columns: Sequence[str]) -> RaggedBatch:
-        names = self._stored_main + [name for name in columns if name in self.further_arrays]
-        arrays = self._read_mapped(rows, names) or self.store.read(
-            {name: self._places[name].take(rows, 0) for name in names}
-        )
-        values = {
-            name: [view.astype(self._fields[name].dtype) for view in arrays.pop(name).views()]
-            if name in self.further_arrays
-            else values_at(self.table[name], rows)
-            for name in columns
-        }
-        return RaggedBatch(np.arange(len(rows)), arrays, values)
+        names, values = self._stored_main, {}
+        if columns:
+            names = names + [name for name in columns if name in self.further_arrays]
+        arrays = self._arrays(rows, names)
+        for name in columns:
+            if name in self.further_arrays:
+                dtype = self._fields[name].dtype
+                values[name] = [view.astype(dtype) for view in arrays.pop(name).views()]
+            else:
+                values[name] = values_at(self.table[name], rows)
+        return RaggedBatch(_all_places(len(rows)), arrays, values)
 
-    def _read_mapped(self, rows: Ints, names: Sequence[str]) -> dict[str, Ragged] | None:
-        """These arrays of these rows, in one kernel call each, if all their shards are mapped."""
-        arrays = {}
+    def _arrays(self, rows: Ints, names: Sequence[str]) -> dict[str, Ragged]:
+        """These arrays of these rows. Each takes one kernel call if all its shards are mapped."""
+        store, arrays, unfinished = self.store, {}, {}
         for name in names:
-            if (maps := self.store.maps(name)) is None:
-                return None
-            if not len(table := _locate(self._places[name], rows, maps.table)):
-                return None
-            arrays[name] = Ragged(maps.buffers, table, self._fields[name].order)
+            places, maps = self._places[name], store.maps[name]
+            table = np.empty((len(rows), places.shape[1] + _WIDER), np.int64)
+            arrays[name] = Ragged(maps.buffers, table, self._orders[name])
+            if not _locate(places, rows, maps.table, table) or store.verifies:
+                unfinished[name] = places.take(rows, 0)
+        if unfinished:
+            store.complete(arrays, unfinished)
         return arrays
 
     def _may_have_bad_items(self, rows: Ints, batch: RaggedBatch) -> bool:
@@ -227,20 +232,26 @@ class PackSource(Source):
         """Raise a ``DataError`` if an item's arrays are bad."""
 
 
+@lru_cache(maxsize=256)
+def _all_places(size: int) -> Ints:
+    places = np.arange(size)
+    places.flags.writeable = False
+    return places
+
+
 @kernel
-def _locate(places: NDArray[Any], rows: Ints, shards: Ints) -> Ints:
-    """The ``Ragged.table`` of these rows of ``places``, or no rows if a shard is not mapped."""
-    table = np.empty((len(rows), ragged.OFFSET + places.shape[1] - OFFSET), np.int64)
+def _locate(places: NDArray[Any], rows: Ints, shards: Ints, table: Ints) -> bool:
+    """Write the ``Ragged.table`` of these rows of ``places``, and say whether all are mapped."""
+    are_mapped = True
     for item, row in enumerate(rows):
         if not (0 <= row < len(places) and 0 <= places[row, SHARD] < len(shards)):
             raise IndexError("A row is outside its index, or names a shard that is not there.")
         for column in range(ragged.OFFSET):
             table[item, column] = shards[places[row, SHARD], column]
-        if not table[item, ragged.ADDRESS]:
-            return table[:0]
         for column in range(OFFSET, places.shape[1]):
-            table[item, ragged.OFFSET + column - OFFSET] = places[row, column]
-    return table
+            table[item, column + _WIDER] = places[row, column]
+        are_mapped &= table[item, ragged.ADDRESS] != 0
+    return are_mapped
 
 
 def rows_in_split(splits: pa.ChunkedArray, split: str, where: object) -> Ints:
@@ -252,9 +263,3 @@ def rows_in_split(splits: pa.ChunkedArray, split: str, where: object) -> Ints:
     if not len(rows := rows_of_split(splits, split)):
         raise no_such_split(where, split, pc.unique(splits.drop_null()).to_pylist())
     return rows
-
-
-def no_such_split(where: object, split: str, found: Sequence[str]) -> DataError:
-    """The error for a split that a source does not have."""
-    others = f"Its splits are: {', '.join(found)}." if found else "It has no splits."
-    return DataError(f"{where} has no items in the split {split!r}. {others}")

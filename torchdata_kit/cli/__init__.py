@@ -25,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, wants_json = options.pop("parser"), options.pop("json", False)
     try:
         with warnings_on_stderr():
+            if isinstance(options.get("source"), list) and "dest" in options:
+                _refuse_a_corpus_as_dest(options["dest"], options.get("storage_options"))
             report = _call(options.pop("function"), options)
     except (ConfigError, DataError, OSError, ImportError, MemoryError, BrokenExecutor) as error:
         emit(f"torchdata-kit: error: {parser.with_flags(str(error))}", sys.stderr)
@@ -34,6 +36,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     emit(as_json(report) if wants_json else str(report), sys.stdout)
     return 0 if getattr(report, "ok", True) else _FAILURE
+
+
+def _refuse_a_corpus_as_dest(dest: str, options: Any) -> None:
+    """After a pattern such as ``corpora/*``, a forgotten ``dest`` would be the last corpus."""
+    from torchdata_kit.corpora.walking import visible
+    from torchdata_kit.pack.format import UNFINISHED
+    from torchdata_kit.pack.opening import is_pack
+    from torchdata_kit.storage.location import Location
+
+    folder = Location.of(dest, options)
+    if visible(folder).keys() - {UNFINISHED} and not is_pack(folder):
+        raise ConfigError(
+            f"{folder} holds files and is no pack, so it looks like another source. Give the pack "
+            "to write as the last argument."
+        )
 
 
 def _call(target: str, options: dict[str, Any]) -> object:

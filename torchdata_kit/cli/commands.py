@@ -32,7 +32,7 @@ def build_parser() -> Parser:
 def _pack_codec(commands: Any) -> None:
     summary = "pack a text corpus of tokens, or encode a corpus of audio"
     parser = _command(commands, "codec", "torchdata_kit.cli.encoding:pack_codec_by_name", summary)
-    parser.add_argument("source", help="a text corpus's folder, or with --encoder any audio corpus")
+    parser.sources("a text corpus's folder, or with --encoder any corpora of audio")
     parser.add_argument("dest", help="the pack to write")
     parser.flag("--encoder", "a codec's Hub name or folder, such as kyutai/mimi", "MODEL")
     parser.number("--n-codebooks", "how many of its codebooks to use (default: all)")
@@ -49,7 +49,7 @@ def _pack_codec(commands: Any) -> None:
 
 def _pack_mels(commands: Any) -> None:
     parser = _command(commands, "mels", "torchdata_kit:pack_mels", "pack mel spectrograms")
-    parser.add_argument("source", help="a manifest, a folder, a tar or any other corpus")
+    parser.sources("manifests, folders, tars or any other corpora")
     parser.add_argument("dest", help="the pack to write")
     _recipe(parser)
     parser.add_argument("--dtype", choices=("float32", "float16"), help="default: float32")
@@ -60,7 +60,7 @@ def _pack_mels(commands: Any) -> None:
 
 def _pack_audio(commands: Any) -> None:
     parser = _command(commands, "audio", "torchdata_kit:pack_audio", "pack waveforms")
-    parser.add_argument("source", help="a manifest, a folder, a tar or any other corpus")
+    parser.sources("manifests, folders, tars or any other corpora")
     parser.add_argument("dest", help="the pack to write")
     parser.flag("--sample-rate", "the rate to store, in Hz", "N", type=int, required=True)
     _path_map(parser)
@@ -118,7 +118,7 @@ def _merge_packs(commands: Any) -> None:
 
 def _check(commands: Any) -> None:
     parser = _command(commands, "check", "torchdata_kit:check", "read everything, and list faults")
-    parser.add_argument("source", help="a pack, a corpus or a manifest")
+    parser.sources("a pack, or any corpora")
     parser.number("--max-tokens", "also summarise a sampler with this budget")
     parser.number("--num-replicas", "that sampler's number of ranks")
     _config(parser)
@@ -130,7 +130,7 @@ def _check(commands: Any) -> None:
 
 def _show(commands: Any) -> None:
     parser = _command(commands, "show", "torchdata_kit.cli.figures:save_figure", "draw a picture")
-    parser.add_argument("source", help="a pack, a corpus or a manifest")
+    parser.sources("a pack, or any corpora")
     parser.add_argument("-o", "--output", required=True, metavar="FILE", help="such as batch.png")
     parser.flag("--split", "the split to draw")
     parser.number("--max-tokens", "draw a sampler's batches under this budget")

@@ -18,7 +18,7 @@ class SavedFigure:
         return f"Saved {self.output}"
 
 
-def save_figure(source: str, output: str, **options: Any) -> SavedFigure:
+def save_figure(source: str | list[str], output: str, **options: Any) -> SavedFigure:
     """Draw a source, and publish the picture in the format that its name asks for."""
     location = Location.of(output, options.get("storage_options"))
     extension = location.name.rpartition(".")[2].lower()

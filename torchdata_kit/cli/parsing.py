@@ -29,7 +29,13 @@ class Parser(argparse.ArgumentParser):
         options = vars(found)
         if "path_map" in options:
             options["path_map"] = dict(options["path_map"])
+        if len(options.get("source", ())) == 1:
+            (options["source"],) = options["source"]
         return options
+
+    def sources(self, help: str) -> None:
+        """The ``source`` argument, which is a list if there are several, as ``*.tar`` gives."""
+        self.add_argument("source", nargs="+", help=help)
 
     def flag(self, name: str, help: str, metavar: str = "NAME", **settings: Any) -> None:
         """An option with a value."""

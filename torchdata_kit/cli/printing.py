@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TextIO
 
@@ -30,18 +31,24 @@ def as_json(report: object) -> str:
 
 @contextlib.contextmanager
 def warnings_on_stderr() -> Iterator[None]:
-    """Print what the library logs."""
+    """Print what is logged or warned of, without the line of source code that Python would add."""
     logger, handler = logging.getLogger("torchdata_kit"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _emit_warning(message)
+            yield
     finally:
         logger.removeHandler(handler)
 
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        emit(f"torchdata-kit: warning: {record.getMessage()}", sys.stderr)
+        _emit_warning(record.getMessage())
+
+
+def _emit_warning(message: object) -> None:
+    emit(f"torchdata-kit: warning: {message}", sys.stderr)
 
 
 def _plain(value: Any) -> Any:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from torchdata_kit.codec.encoders import Encoder, encoder_metadata
+from torchdata_kit.codec.encoders import Encoder
 from torchdata_kit.codec.encoding import CodesLoader, SharedEncoder, one_torch_thread
+from torchdata_kit.codec.pretrained import encoder_name
 from torchdata_kit.codec.tokenizing import Tokenizer, with_texts
 from torchdata_kit.corpora.corpus import Corpus
 from torchdata_kit.corpora.storing import StoredCorpus, store_corpus
@@ -30,11 +31,15 @@ def pack_encoded(
     encoder: Encoder,
     tokenizer: Any,
     vocab: dict[str, int] | None,
-    facts: Mapping[str, Any],
+    settings: Mapping[str, Any],
 ) -> PackReport:
-    """Do a job of ``pack_codec`` that has an encoder. ``facts`` are the settings to be stored."""
+    """Do a job of ``pack_codec`` that has an encoder.
+
+    ``settings`` has ``audio_vocab_size`` and ``encodec_sr`` if the user gave them. They must agree
+    with the encoder's own.
+    """
     metadata = encoder_metadata(encoder)
-    for name, given in facts.items():
+    for name, given in settings.items():
         if given != metadata[name]:
             raise ConfigError(
                 f"{name} is {given:g}, but the encoder's is {metadata[name]:g}. Leave it out."
@@ -62,6 +67,16 @@ def pack_encoded(
         metadata["n_codebooks"] = int(codebooks[0])
     report = job.commit("codec", metadata | texts.metadata, stored, index)
     return replace(report, warnings=items.warnings)
+
+
+def encoder_metadata(encoder: Encoder) -> dict[str, Any]:
+    """What a pack records of its encoder. The packer adds ``n_codebooks`` once it has codes."""
+    return {
+        "encoder": encoder.fingerprint,
+        "encoder_name": encoder_name(encoder),
+        "encodec_sr": float(encoder.frame_rate),
+        "audio_vocab_size": int(encoder.vocab_size),
+    }
 
 
 def _reject_unknown_symbols(job: PackJob, items: StoredCorpus, tokenizer: Tokenizer) -> None:

@@ -9,9 +9,10 @@ from functools import partial
 from itertools import dropwhile
 from typing import Any
 
+from torchdata_kit.codec.contents import pack_contents, settings_for_every_item
 from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.patterns import normalise_delays
-from torchdata_kit.codec.stored import check_is_codec, fitting_settings
+from torchdata_kit.codec.stored import check_is_codec
 from torchdata_kit.errors import ConfigError, require_choice, require_int, require_number
 from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.reader import Pack, index_of, pack_location
@@ -47,7 +48,8 @@ class _Deriving:
         vars(self)["_derived"] = {n: old[n] for n in carried if n in old and old[n] == given[n]}
         return self
 
-    def _settle(self, name: str, default: Any, check: Callable[[Any], Any]) -> None:
+    def _derive_or_check(self, name: str, default: Any, check: Callable[[Any], Any]) -> None:
+        """Set a field that nobody chose to ``default``, and check one that the user gave."""
         values = vars(self)
         if values[name] is None or name in values["_derived"]:
             values[name] = values["_derived"][name] = default
@@ -112,8 +114,8 @@ class CodecConfig(_Deriving):
         ids = {name: first_special + offset for offset, name in enumerate(_SPECIALS)}
         ids.update(mts=self.audio_vocab_size + self.n_special, text_pad_token=self.text_vocab_size)
         for name, default in ids.items():
-            self._settle(name, default, partial(require_int, name, minimum=0))
-        self._settle("delays", tuple(range(self.n_codebooks)), normalise_delays)
+            self._derive_or_check(name, default, partial(require_int, name, minimum=0))
+        self._derive_or_check("delays", tuple(range(self.n_codebooks)), normalise_delays)
         self._check_ranges()
         self._check_ids()
 
@@ -142,7 +144,8 @@ class CodecConfig(_Deriving):
         index = index_of(pack) if isinstance(pack, Pack) else open_pack(folder)
         check_is_codec(index.header, folder)
         reserved_text_ids = int(bool(changes.get("cfg_enhanced")))
-        return cls(**fitting_settings(index, reserved_text_ids, cls()) | changes)
+        settings = settings_for_every_item(pack_contents(index), cls(), reserved_text_ids)
+        return cls(**settings | changes)
 
     @property
     def vocab_size(self) -> int:
@@ -216,6 +219,7 @@ def limits_of(config: CodecConfig) -> Limits:
 
 
 def checked_config(config: object) -> CodecConfig:
+    """The ``config=`` setting, if it is a ``CodecConfig``."""
     if not isinstance(config, CodecConfig):
         raise ConfigError(
             f"config must be a CodecConfig, but is a {type(config).__name__}. "
@@ -233,3 +237,7 @@ def poisson_rate(distribution: object) -> float | None:
     raise ConfigError(
         f'mask_sample_dist must be "uniform", or such as "poisson1", but is {distribution!r}.'
     )
+
+
+UNFILTERED = CodecConfig(audio_min_length=0, text_min_length=0, drop_long=False)
+"""The default sizes, with filters that remove no item."""

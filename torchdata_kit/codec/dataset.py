@@ -16,15 +16,10 @@ from torchdata_kit.batching.keys import Keys, uniforms
 from torchdata_kit.batching.ragged_batch import RaggedBatch
 from torchdata_kit.batching.transforms import Transform, check_function
 from torchdata_kit.codec.config import CodecConfig, checked_config, limits_of
+from torchdata_kit.codec.default_config import NO_CONFIG, default_config, warn_of_default_filters
 from torchdata_kit.codec.layout import sequence_length
 from torchdata_kit.codec.masking import Masker
-from torchdata_kit.codec.sources import (
-    CodecSource,
-    all_fit,
-    open_source,
-    shared_vocab,
-    warn_of_default_filters,
-)
+from torchdata_kit.codec.sources import CodecSource, all_fit, open_source, shared_vocab
 from torchdata_kit.codec.span_kernels import most_spans
 from torchdata_kit.codec.transforms import SPANS, CodecFunctions, SpanFunction
 from torchdata_kit.corpora.identify import as_sources
@@ -69,6 +64,8 @@ class CodecMaskDataset(BatchedDataset):
 
     Args:
         source: a pack, a corpus (its folder or a ``TextCorpus``), records, or a list of these.
+        config: by default ``CodecConfig()``, or for packs that an encoder made, the one that
+            ``CodecConfig.from_pack`` gives.
         spans: ``spans(record, rng) -> [(start, end), ...]``, in place of the random spans.
         columns: columns, or further arrays of a pack, to add to items and batches. A mapping gives
             each its own collate.
@@ -85,7 +82,7 @@ class CodecMaskDataset(BatchedDataset):
         self,
         source: Any,
         split: str = "train",
-        config: CodecConfig = CodecConfig(),  # noqa: B008 (it is frozen)
+        config: CodecConfig = NO_CONFIG,
         *,
         spans: SpanFunction | None = None,
         columns: Columns = (),
@@ -97,6 +94,9 @@ class CodecMaskDataset(BatchedDataset):
         verify: bool = False,
     ) -> None:
         super().__init__(split, columns, seed, on_error)
+        given, cache = as_sources(source), checked_cache(cache)
+        if config is NO_CONFIG:
+            config = default_config(given, cache, storage_options)
         self._config = checked_config(config)
         self._masker, limits = Masker.of(config), limits_of(config)
         max_spans = self._masker.layout.max_spans
@@ -112,8 +112,8 @@ class CodecMaskDataset(BatchedDataset):
         text_width = config.text_max_length if config.pad_x else None
         functions = CodecFunctions(transform, limits, text_width, spans, max_spans)
 
-        opening = (self._split, config, self._errors, checked_cache(cache), storage_options)
-        sources = [open_source(each, *opening, verify) for each in as_sources(source)]
+        opening = (self._split, config, self._errors, cache, storage_options, verify)
+        sources = [open_source(each, *opening) for each in given]
         self._vocab = shared_vocab(sources, limits)
         self._use(sources, None if transform is None and spans is None else functions)
         warn_of_default_filters(sources, config)

@@ -149,13 +149,3 @@ def explaining_memory(encoder: Encoder, wave: Wave, name: str) -> Iterator[None]
             "Use a smaller batch_size or fewer workers, or cut long clips into segments with the "
             "columns offset and duration. A pack job that is run again keeps its finished work."
         ) from error
-
-
-def encoder_metadata(encoder: Encoder) -> dict[str, Any]:
-    """What a pack records of its encoder. The packer adds ``n_codebooks`` once it has codes."""
-    return {
-        "encoder": encoder.fingerprint,
-        "encoder_name": str(getattr(encoder, "name", type(encoder).__name__)),
-        "encodec_sr": float(encoder.frame_rate),
-        "audio_vocab_size": int(encoder.vocab_size),
-    }

@@ -20,8 +20,12 @@ from torchdata_kit.pack.ragged import SHAPE
 from torchdata_kit.tensors import Ints
 
 
-class Layout(NamedTuple):
-    """The token ids. A raw layout has no special tokens but padding, and no delays."""
+class SequenceLayout(NamedTuple):
+    """The numbers that lay a sequence out, in a form that a kernel takes.
+
+    These are the special tokens' ids, the ranges of the mask tokens and of the codes, and the
+    longest delay. A raw layout has no special tokens but padding, and no delays.
+    """
 
     fill: int
     eog: int
@@ -37,7 +41,7 @@ class Layout(NamedTuple):
 
 
 @register_jitable  # type: ignore[untyped-decorator]
-def sequence_length(layout: Layout, frames: Any, counts: Any) -> Any:
+def sequence_length(layout: SequenceLayout, frames: Any, counts: Any) -> Any:
     """The length of a sequence of that many frames and spans, or of each of many."""
     return (
         frames if layout.is_raw else frames + 2 + 3 * counts + (2 * counts + 1) * layout.max_delay
@@ -57,7 +61,13 @@ def _check_fit(clip: Ints, codebooks: int, spans: Ints, count: int) -> None:
 
 @inner_kernel
 def _write_row(
-    layout: Layout, clip: Ints, codebook: int, delay: int, spans: Ints, masks: Ints, row: Ints
+    layout: SequenceLayout,
+    clip: Ints,
+    codebook: int,
+    delay: int,
+    spans: Ints,
+    masks: Ints,
+    row: Ints,
 ) -> None:
     """Write one codebook of one clip. ``row`` has exactly the sequence's length."""
     count, codebooks, at = len(spans), clip[SHAPE], 0
@@ -87,7 +97,13 @@ def _write_row(
 
 @kernel
 def build_sequences(
-    layout: Layout, delays: Ints, clips: Ints, spans: Ints, counts: Ints, masks: Ints, width: int
+    layout: SequenceLayout,
+    delays: Ints,
+    clips: Ints,
+    spans: Ints,
+    counts: Ints,
+    masks: Ints,
+    width: int,
 ) -> tuple[Ints, Ints]:
     """Clips ``[K, T]`` become padded sequences ``[B, K, S]``, and their lengths ``[B]``.
 

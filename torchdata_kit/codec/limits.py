@@ -11,7 +11,10 @@ from torchdata_kit.errors import ConfigError, DataError
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds are inclusive, and an upper one is infinite if long items are kept."""
+    """The sizes that an item must fit, and the bounds of the filters, in frames and text ids.
+
+    Bounds are inclusive, and an upper one is infinite if long items are kept.
+    """
 
     n_codebooks: int
     n_codes: int
@@ -50,11 +53,13 @@ class Limits:
         return codes
 
     def check_text(self, text: NDArray[Any]) -> None:
+        """Raise a ``DataError`` for an id that is out of range or reserved."""
         check_range(text, self.text_vocab_size, "the text id", "text_vocab_size")
         if self.reserves_last_text_id and (text == self.n_text_ids).any():
             raise DataError(f"the text id {self.n_text_ids} is reserved by cfg_enhanced.")
 
     def check_vocab(self, vocab: Mapping[str, int], where: object) -> None:
+        """Raise a ``ConfigError`` if a source's vocabulary has ids that are too large."""
         top = max(vocab.values(), default=-1)
         if top >= self.n_text_ids:
             reserved = ", whose last id cfg_enhanced reserves" * self.reserves_last_text_id

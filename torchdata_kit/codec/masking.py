@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 from torchdata_kit.batching.compiling import kernel
 from torchdata_kit.batching.keys import Keys
 from torchdata_kit.codec.config import CodecConfig, poisson_rate
-from torchdata_kit.codec.layout import Layout, build_sequences
+from torchdata_kit.codec.layout import SequenceLayout, build_sequences
 from torchdata_kit.codec.span_kernels import draw_spans
 from torchdata_kit.codec.spans import SpanRule, count_thresholds
 from torchdata_kit.pack.ragged import Ragged
 from torchdata_kit.tensors import Ints
 
 
-def layout_of(config: CodecConfig) -> Layout:
-    """The token ids of a config."""
+def layout_of(config: CodecConfig) -> SequenceLayout:
+    """The token ids and the longest delay of a config."""
     is_raw = config.layout == "raw"
-    return Layout(
+    return SequenceLayout(
         fill=config.empty_token,
         eog=config.eog,
         pad=config.audio_pad_token,
@@ -42,7 +42,7 @@ class Masker:
     The spans of a batch are an array ``[B, max_spans, 2]``, and how many of them each clip has.
     """
 
-    layout: Layout
+    layout: SequenceLayout
     delays: Ints
     rule: SpanRule
     thresholds: NDArray[np.float64]
@@ -94,7 +94,7 @@ class Masker:
 
 @kernel
 def _draw_and_build(
-    layout: Layout,
+    layout: SequenceLayout,
     delays: Ints,
     rule: SpanRule,
     thresholds: NDArray[np.float64],

@@ -14,8 +14,8 @@ import numpy as np
 from torchdata_kit.audio.waves import Wave, as_float, mono
 from torchdata_kit.codec.encoders import check_length, explaining_memory
 from torchdata_kit.codec.families import FAMILIES
-from torchdata_kit.codec.hub import model_name, model_source
 from torchdata_kit.codec.limits import check_range
+from torchdata_kit.codec.model_names import model_name, model_source
 from torchdata_kit.codec.records import as_codes
 from torchdata_kit.errors import ConfigError, DataError, require_extra, require_int
 from torchdata_kit.pack.known_clips import content_key
@@ -43,11 +43,17 @@ class PretrainedCodec:
             GPU, but the codes are no longer those of each clip alone.
 
     Attributes:
-        name: the Hub name, or the folder's own name.
-        sample_rate, frame_rate: samples and frames in a second.
+        n_codebooks: how many rows its codes have.
+        sample_rate, frame_rate: how many samples and how many frames a second has.
         vocab_size: how many codes a codebook has.
         fingerprint: names the weights, the config, the codebooks and whether clips are batched.
     """
+
+    n_codebooks: int
+    sample_rate: int
+    frame_rate: float
+    vocab_size: int
+    fingerprint: str
 
     def __init__(
         self,
@@ -68,7 +74,6 @@ class PretrainedCodec:
         )
         if self.n_codebooks > most:
             raise ConfigError(f"n_codebooks is {n_codebooks}, but {self._source} has only {most}.")
-        self.name = model_name(self._source)
         self.sample_rate, self.vocab_size = int(config.sampling_rate), int(config.codebook_size)
         self.frame_rate = self.sample_rate / self._family.hop
         self._digest = _model_digest(self._source)
@@ -125,9 +130,9 @@ class PretrainedCodec:
         model, padded = self._model(), np.zeros((len(clips), 1, len(clips[0])), np.float32)
         for row, clip in zip(padded, clips, strict=True):
             row[0, : len(clip)] = clip
-        turn = contextlib.nullcontext() if model.device.type == "cpu" else _using_gpu
+        lock = contextlib.nullcontext() if model.device.type == "cpu" else _using_gpu
         # A caller's autocast would change the codes, but not the fingerprint.
-        with turn, torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
+        with lock, torch.inference_mode(), torch.autocast(model.device.type, enabled=False):
             batch = torch.from_numpy(padded).to(model.device)
             codes = to_numpy(self._family.encode(model, batch, self.n_codebooks))
         return [
@@ -140,6 +145,13 @@ class PretrainedCodec:
     def _model(self) -> Any:
         with _loading:
             return _load(self._source, self._digest, self._device)
+
+
+def encoder_name(encoder: object) -> str:
+    """What a pack calls an encoder: a pretrained codec by its model, and any other by its class."""
+    if isinstance(encoder, PretrainedCodec):
+        return model_name(encoder._source)
+    return type(encoder).__name__
 
 
 @lru_cache(maxsize=4)

@@ -107,7 +107,7 @@ def as_codes(codes: Any) -> Ints:
 
 
 def as_text(text: Any) -> Ints:
-    """``[N]`` from ids, or from ``None``."""
+    """Text ids as an int64 array ``[N]``. ``None`` gives an empty one."""
     array = _as_integers([] if text is None else text, "the text ids")
     if array.ndim != 1:
         raise DataError(f"the text must be one list of ids, not {list(array.shape)}.")

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from torchdata_kit.codec.config import CodecConfig, checked_config
-from torchdata_kit.codec.layout import Layout
+from torchdata_kit.codec.layout import SequenceLayout
 from torchdata_kit.codec.limits import check_range
 from torchdata_kit.codec.masking import Masker, layout_of
 from torchdata_kit.codec.records import as_codes
@@ -184,7 +184,7 @@ def _segments(sequence: Ints, marks: Ints, config: CodecConfig) -> list[Ints]:
     return segments
 
 
-def _is_mask(tokens: Any, layout: Layout) -> Any:
+def _is_mask(tokens: Any, layout: SequenceLayout) -> Any:
     return (tokens >= layout.first_mask) & (tokens < layout.first_mask + layout.max_spans)
 
 

@@ -1,7 +1,7 @@
 """The codec dataset's sources: a pack, a text corpus, or records in memory."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,14 @@ from torchdata_kit.batching.compiling import kernel
 from torchdata_kit.batching.copying import is_below
 from torchdata_kit.batching.ragged_batch import RaggedBatch, Record
 from torchdata_kit.batching.ranks import warn_on_first_rank
-from torchdata_kit.batching.source import (
-    FileSource,
-    PackSource,
-    Source,
-    no_such_split,
-    rows_in_split,
-)
+from torchdata_kit.batching.source import FileSource, PackSource, Source, rows_in_split
 from torchdata_kit.codec.config import CodecConfig, limits_of
 from torchdata_kit.codec.limits import Limits
 from torchdata_kit.codec.records import CodecRecords
 from torchdata_kit.codec.stored import check_is_codec, rows_with_text
 from torchdata_kit.corpora.identify import identify
 from torchdata_kit.corpora.listing import in_batches
+from torchdata_kit.corpora.splits import no_such_split
 from torchdata_kit.corpora.text_corpus import (
     TextCorpus,
     as_corpus,
@@ -45,20 +40,18 @@ from torchdata_kit.storage.cache import Cache
 from torchdata_kit.storage.location import Location, StorageOptions
 from torchdata_kit.tensors import Ints, compact
 
-_FILTER_SETTINGS = {
-    "audio too short": "audio_min_length",
-    "audio too long": "audio_max_length",
-    "text too short": "text_min_length",
-    "text too long": "text_max_length",
-}
 _NO_TEXT = Ragged.of([np.empty(0, np.int16)], "F")
 
 
 class CodecSource(Source):
-    """Its items have ``codes`` ``[n_codebooks or more, T]`` and ``text``, fit for the config."""
+    """Its items have ``codes`` ``[n_codebooks or more, T]`` and ``text``, fit for the config.
+
+    ``metadata`` is what it records of how it was made, if it is a pack.
+    """
 
     main_arrays = {"codes": "F", "text": "F"}  # noqa: RUF012
     vocab: dict[str, int]
+    metadata: Mapping[str, Any] = {}
 
     @abstractmethod
     def text_lengths(self, rows: Ints, errors: ErrorPolicy) -> NDArray[Any]:
@@ -89,22 +82,11 @@ def open_source(
     return PackedCodes(name, index.take(rows), store, config)
 
 
-def warn_of_default_filters(sources: Sequence[CodecSource], config: CodecConfig) -> None:
-    """Warn if filters that nobody chose remove over 5% of the items."""
-    default, counts = CodecConfig(), {}
-    for reason, setting in _FILTER_SETTINGS.items():
-        if getattr(config, setting) == (value := getattr(default, setting)):
-            counts[f"{setting}={value}"] = sum(each.removed.get(reason, 0) for each in sources)
-    if 20 * sum(counts.values()) > (total := sum(len(each.table) for each in sources)):
-        causes = ", ".join(f"{count:,} by {setting}" for setting, count in counts.items() if count)
-        warn_on_first_rank(
-            f"CodecConfig's default filters remove {sum(counts.values()):,} of the {total:,} "
-            f"items: {causes}. To keep them, change those settings, and check encodec_sr."
-        )
-
-
 def shared_vocab(sources: Sequence[CodecSource], limits: Limits) -> dict[str, int]:
-    """The vocabulary of all sources together, if they agree on it and the config has room."""
+    """The vocabulary of all sources together, if they agree on it and the config has room.
+
+    Ids can also differ in meaning without a vocabulary to show it, which gives a warning.
+    """
     vocab: dict[str, int] = {}
     symbols: dict[int, str] = {}
     for source in sources:
@@ -115,7 +97,19 @@ def shared_vocab(sources: Sequence[CodecSource], limits: Limits) -> dict[str, in
                     f"The sources' vocabularies differ: {source.name} gives {symbol!r} the id "
                     f"{id}, unlike an earlier source. Pack them all with the same vocab=."
                 )
+    for maker, ids in (("encoder", "codes"), ("tokenizer", "text ids")):
+        _warn_if_made_differently(sources, maker, ids)
     return vocab
+
+
+def _warn_if_made_differently(sources: Sequence[CodecSource], maker: str, ids: str) -> None:
+    known = [source for source in sources if maker in source.metadata]
+    if others := [each for each in known if each.metadata[maker] != known[0].metadata[maker]]:
+        warn_on_first_rank(
+            f"{known[0].name} was made with the {maker} {known[0].metadata[maker]!r}, but "
+            f"{others[0].name} with {others[0].metadata[maker]!r}, so equal {ids} may mean "
+            f"different things. If they do, pack both with one {maker}."
+        )
 
 
 class PackedCodes(PackSource, CodecSource):
@@ -134,7 +128,7 @@ class PackedCodes(PackSource, CodecSource):
         if "frames" not in table.column_names:
             table = table.append_column("frames", pa.array(frames.astype(np.int64)))
         super().__init__(name, table, index, store)
-        self.vocab, self._limits = dict(metadata.get("vocab", {})), limits
+        self.metadata, self.vocab, self._limits = metadata, dict(metadata.get("vocab", {})), limits
         self._bounds = limits.n_codebooks, limits.n_codes, limits.n_text_ids
 
         for reason, unwanted in limits.audio_filters(frames).items():
@@ -237,9 +231,12 @@ class _CorpusCodes(FileSource, CodecSource):
 
     def _load(self, rows: Ints) -> list[Arrays | DataError]:
         ids = self._clips.at(rows)
-        return list(map(self._fitted, ids, self._files.load(ids), self._frames[rows].tolist()))
+        return list(
+            map(self._checked_clip, ids, self._files.load(ids), self._frames[rows].tolist())
+        )
 
-    def _fitted(self, id: str, clip: Arrays | DataError, promised: int) -> Arrays | DataError:
+    def _checked_clip(self, id: str, clip: Arrays | DataError, promised: int) -> Arrays | DataError:
+        """The clip, its fault, or ``{}`` if it is filtered. ``promised`` is its listed length."""
         if isinstance(clip, DataError):
             return clip
         frames = clip["codes"].shape[1]

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from torchdata_kit.codec.hub import model_name, model_source
 from torchdata_kit.codec.limits import check_range
+from torchdata_kit.codec.model_names import model_name, model_source
 from torchdata_kit.codec.records import as_text
 from torchdata_kit.errors import ConfigError, DataError, require_extra
+from torchdata_kit.jobs import with_progress
 from torchdata_kit.pack.arrays import with_arrays
 from torchdata_kit.pack.known_clips import content_key
 from torchdata_kit.pack.shards import Stored
@@ -112,7 +113,7 @@ def with_texts(
         for id, text in zip(index["id"], texts, strict=True):
             yield {"text": tokenizer.ids(text.as_py(), f"the item {id.as_py()!r}")}
 
-    return with_arrays(folder, stored, index, arrays())
+    return with_arrays(folder, stored, index, with_progress(arrays(), "Tokenizing", len(index)))
 
 
 def _load(tokenizer: object) -> Any:

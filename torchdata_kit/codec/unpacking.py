@@ -16,6 +16,7 @@ from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
+from torchdata_kit.pack.report import counted
 from torchdata_kit.pack.rows import rows_of_split
 from torchdata_kit.pack.store import Places, ShardStore
 from torchdata_kit.storage.cache import Cache
@@ -29,11 +30,13 @@ _TASK_ITEMS = 512
 
 @dataclass(frozen=True)
 class UnpackReport:
+    """What ``unpack_codec`` wrote."""
+
     dest: str
     items: int
 
     def __str__(self) -> str:
-        return f"Wrote {self.items:,} items as a text corpus at {self.dest}"
+        return f"Wrote {counted(self.items, 'item')} as a text corpus at {self.dest}"
 
 
 def unpack_codec(

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from warnings import warn
@@ -23,6 +23,25 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+@dataclass(frozen=True)
+class _Source:
+    """A location or a table, and how to read it."""
+
+    data: Any
+    settings: ReadSettings
+    options: StorageOptions
+
+    def filled_in(self, outer: ReadSettings, options: StorageOptions) -> "_Source":
+        """This source, with the outer settings and options wherever it has none of its own."""
+        own, options = self.settings, options if self.options is None else self.options
+        settings = replace(
+            own if own.fields or own.header else outer,
+            audio_root=_with_options(own.audio_root or outer.audio_root, options),
+            path_map=checked_path_map({**outer.path_map, **own.path_map}),
+        )
+        return _Source(_with_options(self.data, options), settings, options)
+
+
 class AudioCorpus:
     """A corpus of audio in any known layout. Pass it wherever its source could be passed.
 
@@ -30,7 +49,8 @@ class AudioCorpus:
 
     Args:
         source: a manifest, a file list, a folder, a tar, a Parquet file, Lhotse's cuts, a
-            DataFrame, a ``datasets.Dataset``, or a list of these.
+            DataFrame, a ``datasets.Dataset``, or a list of these. Another ``AudioCorpus`` keeps its
+            own settings, and takes from these keywords only what it lacks.
         fields: the column of ``"audio"``, ``"text"``, ``"name"``, ``"speaker"``, ``"split"``,
             ``"offset"`` or ``"duration"``, as in ``{"audio": "mic1", "text": "raw"}``. For a file
             without a header, a list that names each field: ``["audio", "speaker", "text"]``.
@@ -48,13 +68,18 @@ class AudioCorpus:
         storage_options: StorageOptions = None,
     ) -> None:
         sources = source if isinstance(source, (list, tuple)) else [source]
-        self._sources = [_checked_source(each, storage_options) for each in sources]
-        self._options = storage_options
-        self._settings = replace(
+        settings = replace(
             _with_fields(fields),
             audio_root=None if audio_root is None else Location.of(audio_root, storage_options),
             path_map=checked_path_map(path_map),
         )
+        self._sources: list[_Source] = []
+        for each in sources:
+            if isinstance(each, AudioCorpus):
+                self._sources += [own.filled_in(settings, storage_options) for own in each._sources]
+            else:
+                checked = _checked_source(each, storage_options)
+                self._sources.append(_Source(checked, settings, storage_options))
 
     @cached_property
     def table(self) -> "pd.DataFrame":
@@ -72,7 +97,7 @@ class AudioCorpus:
         return pa.table({"name": rows["name"], "text": rows["caption"], **others}).to_pandas()
 
     def __repr__(self) -> str:
-        return f"AudioCorpus({', '.join(map(describe, self._sources))})"
+        return f"AudioCorpus({', '.join(describe(each.data) for each in self._sources)})"
 
 
 def open_corpus(
@@ -87,20 +112,10 @@ def open_corpus(
 
     An ``AudioCorpus`` keeps its own ``path_map`` and options, and takes these if it has none.
     """
-
-    opened, prefixes = [], checked_path_map(path_map)
-    for source in sources:
-        corpus = source if isinstance(source, AudioCorpus) else AudioCorpus(source)
-        own_options = options if corpus._options is None else corpus._options
-        settings = replace(
-            corpus._settings,
-            audio_root=_with_options(corpus._settings.audio_root, own_options),
-            path_map=checked_path_map({**prefixes, **corpus._settings.path_map}),
-            skips=skips,
-            reads_audio=reads_audio,
-        )
-        working = Location.of(".", own_options)
-        opened += [(_with_options(e, own_options), working, settings) for e in corpus._sources]
+    opened = []
+    for source in AudioCorpus(list(sources), path_map=path_map, storage_options=options)._sources:
+        settings = replace(source.settings, skips=skips, reads_audio=reads_audio)
+        opened.append((source.data, Location.of(".", source.options), settings))
     return Corpus(opened)
 
 
@@ -121,7 +136,7 @@ def _with_options(source: Any, options: StorageOptions) -> Any:
 
 def _checked_source(source: Any, options: StorageOptions) -> Any:
     if isinstance(source, (str, os.PathLike, Location)):
-        return Location.of(source, options)
+        return _with_options(Location.of(source, options), options)
     if is_frame(source) or is_instance(source, "datasets", "Dataset"):
         return source
     raise ConfigError(

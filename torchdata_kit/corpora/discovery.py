@@ -32,6 +32,7 @@ _POSSIBLE_MANIFEST = re.compile(
     r"(?is)(.*\.jsonl|(.*[\W_])?(train|dev|val|valid|validation|test|manifest|metadata|(file)?list)"
     r"([\W_].*)?(?<!\.trans)(?<!\.book)\.(csv|tsv|json|parquet|txt|list))(\.gz)?"
 )
+_PATTERN = re.compile(r"\*|\{.*(\.\.|,).*\}")  # A shell's *.tar, or WebDataset's {000..127}.tar.
 _COMMON_VOICE_SPLITS = ["dev.tsv", "test.tsv", "train.tsv"]
 
 
@@ -111,8 +112,10 @@ def _deep_layout(root: Location, paths: Sequence[str], settings: ReadSettings) -
     if not sounds and refusals:
         raise refusals[0]
     if not sounds:
+        advice = " A name is not a pattern: give the folder, or a list of the files."
         raise FileNotFoundError(
             f"There is no pack or manifest at {root}, and no folder of *.tsv or audio files."
+            + advice * bool(_PATTERN.search(str(root)))
         )
     if not settings.reads_audio:
         raise needs_recipe(f"{root} holds audio files and no *.tsv manifest")

@@ -27,6 +27,7 @@ _NUMBERS = ("duration", "offset")
 _SAMPLE_ROWS = 200
 # Two words, a word that ends a sentence, or a run of a script that is written without spaces.
 _PROSE = re.compile(r"[^\W\d_]\S*\s+\S|[^\W\d_][.?!。？！]\W*$|[\u0e00-\u0eff\u3040-\u9fff]{4}")  # noqa: RUF001
+_NUMBER_OR_ID = re.compile(r"\S*[\d_]\S*")
 _PERSON = re.compile(r"[A-Z][a-z]+( [A-Z][a-z]+){1,2}|\w+ \d+")
 
 
@@ -72,6 +73,20 @@ def column_named(table: Table, name: str) -> str:
 def advice(fields: dict[str, str] | list[str]) -> str:
     """The call that settles a doubt, for a message."""
     return f"AudioCorpus(source, fields={json.dumps(fields, ensure_ascii=False)})"
+
+
+def likely_header(row: Sequence[str], audio: int) -> list[str]:
+    """Guess what the fields of a row mean, given which one is the audio. It is for ``advice``."""
+    others = [place for place in range(len(row)) if place != audio]
+    # Prose is the likeliest text, and a number or an id such as p225 the least likely.
+    others.sort(key=lambda n: (not reads_as_prose([row[n]]), is_number_or_id(row[n])))
+    meanings = {audio: "audio", **dict(zip(others, ("text", "speaker"), strict=False))}
+    return [meanings.get(place, f"field_{place + 1}") for place in range(len(row))]
+
+
+def is_number_or_id(text: str) -> bool:
+    """Whether a text is one word with a digit or an underscore in it."""
+    return bool(_NUMBER_OR_ID.fullmatch(text))
 
 
 def sample_texts(column: "pa.Array | pa.ChunkedArray") -> list[str]:

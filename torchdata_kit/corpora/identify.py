@@ -53,6 +53,20 @@ def as_sources(source: Any) -> list[Any]:
     return list(source)
 
 
+def identify_as_one(source: Any, options: StorageOptions) -> tuple[Form, Any]:
+    """Like ``identify``, but it also takes a list of one source, or of several corpora of audio."""
+    (first, *others) = found = [identify(each, options) for each in as_sources(source)]
+    if not others:
+        return first
+    if forms := [form for form, _ in found if form != "manifest"]:
+        what = "records" if forms[0] == "records" else f"a {forms[0]}"
+        raise ConfigError(
+            f"Only corpora of audio or mels are read together, and the list has {what}. Give "
+            "each source by itself."
+        )
+    return "manifest", AudioCorpus([each for _, each in found])
+
+
 def identify_for_packing(source: Any, options: StorageOptions) -> list[tuple[Form, Any]]:
     """A list is several sources if it starts with a location or a DataFrame, or else records."""
     is_list = isinstance(source, (list, tuple)) and source and not isinstance(source[0], Mapping)
@@ -68,7 +82,8 @@ def as_manifest(form: Form, source: Any) -> Any:
     """An identified source as ``open_corpus`` takes it, or an error if it is no manifest."""
     if form == "records":
         raise ConfigError(
-            "Records cannot be read directly. Pack them with pack_mels or pack_audio."
+            "Records cannot be read directly. Pack them with pack_mels or pack_audio, or with "
+            "pack_codec if they have codes."
         )
     if form == "pack":
         raise ConfigError(

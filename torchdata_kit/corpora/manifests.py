@@ -58,10 +58,25 @@ def join(
     rows = concatenate(tables)
     names = {name for each in named if each is not None for name in pc.unique(each).to_pylist()}
     from_train = "train" in names and not {"dev", "validation"} & {*split_sizes(rows["split"])}
-    warnings = [text for part in parts for text in part.warnings] + unused_text_warnings(
-        rows, where
-    )
-    return Manifest(where, rows, _clips(parts), from_train, tuple(warnings))
+    clips, warnings = _clips(parts), [text for part in parts for text in part.warnings]
+    warnings += unused_text_warnings(rows, where) + _missing_text_warnings(parts, rows, clips)
+    return Manifest(where, rows, clips, from_train, tuple(warnings))
+
+
+def _missing_text_warnings(parts: Sequence[Rows], rows: pa.Table, clips: CorpusClips) -> list[str]:
+    """A warning if some items have a caption, and others that are not known to be bad have none."""
+    is_empty = pc.equal(rows["caption"], "")
+    if pc.all(is_empty).as_py() or not pc.any(is_empty).as_py():
+        return []
+    if not len(bare := np.setdiff1d(np.flatnonzero(is_empty.to_numpy()), list(clips.faults))):
+        return []
+    number = clips.paths.homes[first := int(bare[0])]
+    part, row = parts[number], first - int(clips.starts[number])
+    place = part.table.place(row) if part.keys is None else f"{part.home}: {part.keys[row]}"
+    return [
+        f"{place} has no text, though other items do, so its caption is empty. Items like this: "
+        f"{len(bare):,}."
+    ]
 
 
 def _named_splits(part: Rows, split: str | None) -> pa.Array | None:

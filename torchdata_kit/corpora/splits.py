@@ -101,6 +101,14 @@ def pack_split_rows(
     )
 
 
+def no_such_split(where: object, split: str, found: Sequence[str]) -> DataError:
+    """The error for a split that a source does not have."""
+    others = f"Its splits are: {', '.join(found)}." if found else "It has no splits."
+    if list(found) == ["train"]:
+        others += " To hold out some of it, use dataset.select(mask).for_evaluation()."
+    return DataError(f"{where} has no items in the split {split!r}. {others}")
+
+
 def splits_of_paths(paths: Sequence[str]) -> list[str | None]:
     """The split that each of a corpus's files or folders is named for.
 
@@ -129,5 +137,4 @@ def _named_rows(splits: pa.ChunkedArray, split: str, where: str) -> Ints:
     for name in (split, "dev") if split == "validation" else (split,):
         if len(rows := rows_of_split(splits, name)):
             return rows
-    found = ", ".join(pc.unique(splits.drop_null()).to_pylist())
-    raise DataError(f"{where} has no items in the split {split!r}. Its splits are: {found}.")
+    raise no_such_split(where, split, pc.unique(splits.drop_null()).to_pylist())

@@ -8,6 +8,7 @@ from torchdata_kit.diagnostics.printable import printable
 from torchdata_kit.sampling.summary import SamplerSummary
 
 _MOST_PRINTED = 50
+_KINDS_OF_WAVES = ("audio corpus", "wave pack")
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,11 @@ class CheckReport:
 
     def __str__(self) -> str:
         splits = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
+        unit = "samples" if self.kind in _KINDS_OF_WAVES else "frames"
         facts = {
             "items": self.items and f"{self.items:,}{f' ({splits})' if splits else ''}",
-            "hours": self.hours and f"{self.hours:,.2f}",
-            "frames": ", ".join(f"{name} {count:,}" for name, count in self.frames.items()),
+            "hours": self.hours and _duration(self.hours),
+            unit: ", ".join(f"{name} {count:,}" for name, count in self.frames.items()),
             "checksums": self.checksums and f"{self.checksums:,} files compared",
             "stale": self.stale_frame_counts and f"{self.stale_frame_counts:,} frame counts",
             "assumed": self.assumed,
@@ -87,3 +89,8 @@ class CheckReport:
             "Repeated ids": self.repeated_ids,
             "Items in more than one split": self.shared_ids,
         }
+
+
+def _duration(hours: float) -> str:
+    """Hours, followed by the seconds if there are too few for two decimals to show much."""
+    return f"{hours:,.2f}" + (f" ({hours * 3600:.1f} s)" if hours < 0.1 else "")

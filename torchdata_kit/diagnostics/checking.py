@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
-from torchdata_kit.corpora.identify import as_manifest, identify
+from torchdata_kit.corpora.identify import identify_as_one
 from torchdata_kit.corpora.item_columns import durations_of
 from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.corpora.suspicions import split_warnings
@@ -56,6 +56,7 @@ def check(
     be listed, such as a malformed manifest, raises.
 
     Args:
+        source: a pack or a corpus. A list of manifests, folders or tars is read as one corpus.
         config: what codec items are judged by. By default, one is fitted to the usual item.
         recipe, path_map: as for ``MelSpecDataset``. Audio without a recipe counts in samples.
         max_tokens, num_replicas: add a sampler's summary, for the training split if there is one.
@@ -70,13 +71,18 @@ def check(
     recipe = None if recipe is None else as_recipe(recipe)
     given = None if config is None else checked_config(config)
 
-    form, source = identify(source, storage_options)
+    form, source = identify_as_one(source, storage_options)
+    if form == "records":
+        raise ConfigError(
+            f"check reads stored data, but got a {type(source).__name__}. Pass the pack or the "
+            "corpus that a dataset was made from, and pack any records first."
+        )
     if form == "text corpus":
         report = CheckReport(str(corpus_root(source)), "codec corpus")
         config = given or config_for_corpus(source)
         findings = inspection.inspect_corpus(source, config, executor)
     elif form != "pack":
-        corpus, rate = open_to_look_at(as_manifest(form, source), recipe, path_map, storage_options)
+        corpus, rate = open_to_look_at(source, recipe, path_map, storage_options)
         manifest = corpus.manifest
         warnings = (*manifest.warnings, *corpus.unused_file_warnings(manifest))
         report = CheckReport(manifest.where, "mel manifest", warnings=warnings)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
 from torchdata_kit.codec.config import CodecConfig
@@ -134,6 +135,10 @@ def draw_epoch(plan: Plan, summary: SamplerSummary) -> Figure:
     shapes.set(xlabel="real tokens" if is_packed else "longest item", ylabel="items in the batch")
     shapes.set_ylim(0, 1.1 * plan.sizes.max())
     shapes.legend(frameon=False)
+    for panel in (lengths, shapes):  # Both axes count things, and a wave's length has many digits.
+        panel.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        panel.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+        panel.xaxis.set_major_formatter("{x:,.0f}")
     _title(shapes, f"{summary.batches:,} batches, {summary.padding:.1%} padding")
     return figure
 

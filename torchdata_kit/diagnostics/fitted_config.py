@@ -1,21 +1,27 @@
 """What kind of data a pack holds, and which settings fit a pack or a corpus."""
 
 import contextlib
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from torchdata_kit.audio.decoding import measure
-from torchdata_kit.codec.config import CodecConfig
+from torchdata_kit.codec.config import UNFILTERED, CodecConfig
+from torchdata_kit.codec.contents import (
+    CodecContents,
+    corpus_contents,
+    pack_contents,
+    recorded_sizes,
+)
 from torchdata_kit.codec.stored import check_is_codec
 from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.corpus import Corpus
 from torchdata_kit.corpora.listing import sample_of
 from torchdata_kit.corpora.paths import PathMap
 from torchdata_kit.corpora.places import read_places
-from torchdata_kit.corpora.text_corpus import TextCorpus, clip_files, read_manifest
+from torchdata_kit.corpora.text_corpus import TextCorpus, read_manifest
 from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.mel.recipes import MelRecipe
 from torchdata_kit.pack.format import Header
@@ -23,10 +29,8 @@ from torchdata_kit.pack.index import PackIndex
 from torchdata_kit.storage.location import StorageOptions
 from torchdata_kit.wave.stored import has_waves
 
-_SAMPLE_CLIPS = 64
 _MOST_CODEBOOKS = 64
 _USUAL_RATE = 16_000
-_UNFILTERED = {"audio_min_length": 0, "text_min_length": 0, "drop_long": False}
 
 
 def contents_of(header: Header) -> str:
@@ -58,21 +62,13 @@ def open_to_look_at(
 
 def config_for_pack(index: PackIndex) -> CodecConfig:
     """A config without filters that takes the usual item of a codec pack."""
-    codebooks, top_codes = index.shapes("codes")[:, 0], index.extremes("codes")[1]
-    return _config(
-        index.header.metadata, codebooks, top_codes, int(index.extremes("text")[1].max())
-    )
+    return _config_for_usual_item(pack_contents(index))
 
 
 def config_for_corpus(source: TextCorpus) -> CodecConfig:
     """A config without filters that takes the usual item of a corpus, going by a sample."""
-    files, clips = clip_files(source), []
-    for split in source.splits:
-        ids = read_manifest(source, split)["id"]
-        sample = ids.take(sample_of(len(ids), _SAMPLE_CLIPS)).to_pylist()
-        clips += [clip["codes"] for clip in files.load(sample) if isinstance(clip, dict)]
-    rows, top_codes = [len(codes) for codes in clips], [codes.max() for codes in clips]
-    return _config({"vocab": files.vocab}, rows, top_codes, 0)
+    ids = (read_manifest(source, split)["id"] for split in source.splits)
+    return _config_for_usual_item(corpus_contents(source, ids))
 
 
 def describe(config: CodecConfig) -> str:
@@ -81,27 +77,15 @@ def describe(config: CodecConfig) -> str:
     return ", ".join(f"{name}={getattr(config, name):.10g}" for name in names) + ", no filters"
 
 
-def _config(
-    stored: Mapping[str, Any], rows: ArrayLike, top_codes: ArrayLike, top_text: int
-) -> CodecConfig:
-    default = CodecConfig()
-    if (usual_rows := _median(rows)) > _MOST_CODEBOOKS:
+def _config_for_usual_item(contents: CodecContents) -> CodecConfig:
+    """It goes by medians, so that a few bad items do not set the standard that judges them."""
+    if (usual_rows := _median(contents.codebooks)) > _MOST_CODEBOOKS:
         raise DataError(
             f"The usual item has {usual_rows} rows of codes, so they look transposed: codes must "
             f"be [codebooks, frames]. If not, pass a config with n_codebooks={usual_rows}."
         )
-    # Medians, so that a few bad items do not set the standard that they are judged by.
-    n_codes = max(1 << max(_median(top_codes), 0).bit_length(), default.audio_vocab_size)
-    top_text = max(top_text, max(stored.get("vocab", {}).values(), default=0))
-    return CodecConfig.from_args(
-        {
-            "n_codebooks": usual_rows or default.n_codebooks,
-            "audio_vocab_size": n_codes,
-            "text_vocab_size": max(top_text + 1, default.text_vocab_size),
-            **_UNFILTERED,
-            **{name: stored[name] for name in ("audio_vocab_size", "encodec_sr") if name in stored},
-        }
-    )
+    sizes = recorded_sizes(contents, _median(contents.top_codes), UNFILTERED)
+    return replace(UNFILTERED, n_codebooks=usual_rows or UNFILTERED.n_codebooks, **sizes)
 
 
 def _median(values: ArrayLike) -> int:

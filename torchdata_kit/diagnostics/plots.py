@@ -4,13 +4,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch.utils.data import DataLoader
 
 from torchdata_kit.batching.dataset import BatchedDataset
 from torchdata_kit.batching.indices import epoch_indices
 from torchdata_kit.codec.config import CodecConfig, checked_config
 from torchdata_kit.codec.dataset import CodecMaskDataset
-from torchdata_kit.corpora.identify import as_manifest, identify
+from torchdata_kit.corpora.identify import as_manifest, as_sources, identify
+from torchdata_kit.corpora.layouts.frames import is_frame
 from torchdata_kit.corpora.paths import PathMap
+from torchdata_kit.diagnostics.batch_config import as_plain_codes, with_fitted_config
 from torchdata_kit.diagnostics.fitted_config import (
     config_for_corpus,
     config_for_pack,
@@ -48,16 +51,21 @@ def show(
     """A figure of a few items or rows, or of a sampler's epoch. It needs the ``plot`` extra.
 
     Args:
-        subject: a dataset, a batch, an item, a ``DDPIndexBatchSampler``, or a dataset's source.
+        subject: a dataset, a batch, an item, a ``DDPIndexBatchSampler``, or a dataset's source,
+            which may be a list.
         max_tokens: draw the batches that this budget makes of a dataset, instead of its items.
-        config: the token ids of a codec batch or item, if they are not the defaults. For a source,
-            one is by default fitted to the data.
+        config: the settings of a codec batch, item or source. By default they are fitted to the
+            data. A batch needs them if its delays or its special tokens are not the usual ones.
         split, recipe, path_map, storage_options: open a source, as in the datasets.
     """
     require_extra("matplotlib", "plot")
     from torchdata_kit.diagnostics import drawing
 
-    if not isinstance(subject, (Mapping, BatchedDataset, DDPIndexBatchSampler)):
+    if isinstance(subject, DataLoader):
+        raise ConfigError("A loader is not drawn. Pass its dataset, its batch_sampler or a batch.")
+    if is_frame(subject) or not isinstance(
+        subject, (Mapping, BatchedDataset, DDPIndexBatchSampler)
+    ):
         subject = _dataset(subject, split, config, recipe, path_map, storage_options)
     if max_tokens is not None:
         if not isinstance(subject, BatchedDataset):
@@ -75,11 +83,17 @@ def show(
     if "input_ids" in batch:
         return drawing.draw_rows(*_rows(batch))
     if "y" in batch:
-        config = CodecConfig() if config is None else checked_config(config)
-        return drawing.draw_sequences(_first(batch["y"], 2), config)
+        y, y_lens = _first(batch["y"], 2), batch.get("y_lens", batch.get("y_len"))
+        if config is None:
+            y, config = with_fitted_config(y, None if y_lens is None else _first(y_lens, 0))
+        return drawing.draw_sequences(y, checked_config(config))
+    if "codes" in batch:  # An item of a pack, or a record.
+        codes = _first(batch["codes"], 2)
+        frames = np.full(len(codes), codes.shape[2])
+        return drawing.draw_sequences(*as_plain_codes(codes, frames))
     if (key := next((key for key in ("mel", "image", "wave") if key in batch), None)) is None:
         raise ConfigError(
-            'A batch to draw needs "y", "input_ids", "mel" or "wave", but has the keys '
+            'A batch to draw needs "y", "codes", "input_ids", "mel" or "wave", but has the keys '
             f"{list(batch)}."
         )
     is_wave = key == "wave"
@@ -101,19 +115,20 @@ def _dataset(
     path_map: PathMap,
     options: StorageOptions,
 ) -> BatchedDataset:
-    form, source = identify(source, options)
-    contents = contents_of(read_header(source)) if form == "pack" else form
+    """The dataset of a source. Of a list, the first source says which kind that is."""
+    form, first = identify(as_sources(source)[0], options)
+    contents = contents_of(read_header(first)) if form == "pack" else form
     if contents in ("codec", "text corpus"):
         if config is None:
             is_pack = form == "pack"
-            config = config_for_pack(open_pack(source)) if is_pack else config_for_corpus(source)
-        return CodecMaskDataset(source, split or "train", config)
+            config = config_for_pack(open_pack(first)) if is_pack else config_for_corpus(first)
+        return CodecMaskDataset(source, split or "train", config, storage_options=options)
     if contents == "arrays":
-        raise DataError(f"{source} holds neither codes nor mels nor waves, so nothing is drawn.")
+        raise DataError(f"{first} holds neither codes nor mels nor waves, so nothing is drawn.")
     settings: dict[str, Any] = {"recipe": recipe, "path_map": path_map, "storage_options": options}
     rate = None
     if form != "pack" and recipe is None:
-        _, rate = open_to_look_at(as_manifest(form, source), None, path_map, options)
+        _, rate = open_to_look_at(as_manifest(form, first), None, path_map, options)
     if contents == "wave" or rate:
         return WaveDataset(source, split, sample_rate=rate, **settings)
     return MelSpecDataset(source, split, **settings)

@@ -10,7 +10,6 @@ output_dir/
 
 import json
 import re
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +19,7 @@ import PIL
 from torchdata_kit.errors import DataError
 from torchdata_kit.images.rows import Entry, build_row, read_entry
 from torchdata_kit.jobs.receipts import read_receipt, task_digest, write_receipt
+from torchdata_kit.storage.checksums import crc32
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import drafted_name, publish, remove, remove_if_empty, write
 from torchdata_kit.storage.reading import is_file, listing, read_chunks
@@ -88,12 +88,12 @@ class ImageTasks:
         receipt = self._receipt(name, [part.digest for part in parts])
         try:
             with publish(self.output_dir / name) as file:
-                crc32 = 0
+                value = 0
                 for chunk in (chunk for each in files for chunk in read_chunks(each)):
                     file.write(chunk)
-                    crc32 = zlib.crc32(chunk, crc32)
+                    value = crc32(chunk, value)
                 # Before the shard appears, so that no kill leaves a shard without its receipt.
-                write_receipt(receipt, {name: crc32}, json.dumps(parts).encode())
+                write_receipt(receipt, {name: value}, json.dumps(parts).encode())
         except FileNotFoundError:  # Harmless if another run of this task has done the work.
             if read_receipt(receipt, self.output_dir) is None:
                 raise

@@ -66,7 +66,7 @@ def run_tasks(
 
 def collect(results: Iterable[R], description: str, total: int, unit: str) -> list[R]:
     """Gather the results of ``run_tasks``, with a progress bar that counts them."""
-    return list(tqdm(results, description, total, unit=unit, disable=None, leave=False))
+    return list(with_progress(results, description, total, unit))
 
 
 def check_executor(executor: object) -> None:
@@ -103,6 +103,16 @@ def local_threads() -> ThreadPoolExecutor:
 def progress_bar(description: str, total: int | None, unit: str = "item") -> "tqdm[Any]":
     """A bar on stderr, shown only on a terminal or in a notebook."""
     return tqdm(desc=description, total=total, unit=unit, disable=None, leave=False)
+
+
+def with_progress(
+    items: Iterable[T], description: str, total: int | None, unit: str = "item"
+) -> Iterator[T]:
+    """Yield the items, and count them on a ``progress_bar``."""
+    with progress_bar(description, total, unit) as bar:
+        for item in items:
+            yield item
+            bar.update()
 
 
 def _run_on(executor: Executor, task: Callable[[T], R], inputs: Iterator[T]) -> Iterator[R]:

@@ -12,11 +12,11 @@ import hashlib
 import importlib.metadata
 import json
 import pickle
-import zlib
 from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from torchdata_kit.storage.checksums import checksum, crc32
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 from torchdata_kit.storage.reading import read, read_chunks
@@ -38,25 +38,19 @@ def task_digest(*inputs: object) -> str:
 def write_receipt(receipt: Location, outputs: Mapping[str, int], result: bytes) -> None:
     """Record a task's result, and the CRC-32 of each of its output files by name."""
     body = json.dumps(outputs).encode() + b"\n" + result
-    write(receipt, b"%08x\n" % zlib.crc32(body), body)
+    write(receipt, b"%08x\n" % crc32(body), body)
 
 
 def read_receipt(receipt: Location, folder: Location) -> bytes | None:
     """A task's result, or ``None`` unless its receipt and its outputs in ``folder`` are intact."""
     with contextlib.suppress(FileNotFoundError):
-        checksum, _, body = read(receipt).partition(b"\n")
-        if checksum == b"%08x" % zlib.crc32(body):
+        stored, _, body = read(receipt).partition(b"\n")
+        if stored == b"%08x" % crc32(body):
             outputs, _, result = body.partition(b"\n")
-            if all(_crc32(folder / name) == crc32 for name, crc32 in json.loads(outputs).items()):
+            files = json.loads(outputs).items()
+            if all(checksum(read_chunks(folder / name))[1] == value for name, value in files):
                 return result
     return None
-
-
-def _crc32(file: Location) -> int:
-    crc32 = 0
-    for chunk in read_chunks(file):
-        crc32 = zlib.crc32(chunk, crc32)
-    return crc32
 
 
 @cache

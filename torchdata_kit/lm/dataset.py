@@ -199,7 +199,7 @@ class CodecLMDataset(BatchedDataset):
                     key: torch.from_numpy(matrix[row, start : start + length].copy())
                     for key, matrix in matrices.items()
                 }
-                for (row, start), length in zip(rows.places, rows.lengths, strict=True)
+                for row, start, length in rows.places
             ]
 
         return model_inputs(rows, row_length is not None), items

@@ -20,11 +20,14 @@ from torchdata_kit.lm.parts import Codes, Part, Text, Tokens
 UNLIMITED = 2**62
 
 
-class Room(NamedTuple):
-    """The values from 0 to ``size - 1`` fit. ``clash`` says why no more do, and what to change."""
+class Capacity(NamedTuple):
+    """How many values a range of ids can hold: those from 0 to ``size - 1``.
+
+    ``overlap`` is for an error message. It says what the next value would run into.
+    """
 
     size: int
-    clash: str = ""
+    overlap: str = ""
 
 
 class IdRanges(NamedTuple):
@@ -33,8 +36,8 @@ class IdRanges(NamedTuple):
     ``last_codebook`` is where the last codebook's ids begin, counted from the text's first id.
     """
 
-    codes: Room
-    text: Room
+    codes: Capacity
+    text: Capacity
     last_codebook: int
 
 
@@ -47,6 +50,7 @@ class _Start(NamedTuple):
     codebook: int | None = None
 
     def may_share_with(self, other: "_Start") -> bool:
+        """Whether the two ranges may overlap: both are one codebook's, or neither has codes."""
         if self.kind is Codes and other.kind is Codes:
             codebooks = {self.codebook, other.codebook} - {None}
             return self.id == other.id and len(codebooks) <= 1
@@ -57,29 +61,35 @@ class _Start(NamedTuple):
 def id_ranges(parts: tuple[Part, ...], pad_id: int, n_codebooks: int) -> IdRanges:
     """The room in a template, for items that have ``n_codebooks``."""
     starts = [*_starts(parts, n_codebooks), _Start(pad_id, Tokens, "pad_id")]
-    rooms = {Codes: [Room(UNLIMITED)], Text: [Room(UNLIMITED)]}
+    capacities = {Codes: [Capacity(UNLIMITED)], Text: [Capacity(UNLIMITED)]}
     for part in parts:
         if isinstance(part, Codes) and part.stride:
-            clash = f"stride={part.stride} is too small. Raise it to the size of a codebook."
-            rooms[Codes].append(Room(part.stride, clash))
+            overlap = f"stride={part.stride} is too small. Raise it to the size of a codebook."
+            capacities[Codes].append(Capacity(part.stride, overlap))
     for start in starts:
         for other in starts:
-            if start.kind in rooms and other.id >= start.id and not start.may_share_with(other):
-                clash = (
+            if (
+                start.kind in capacities
+                and other.id >= start.id
+                and not start.may_share_with(other)
+            ):
+                overlap = (
                     f"the ids of {start.name} begin at {start.id}, and run into {other.name} at "
                     f"{other.id}. Move one of them."
                 )
-                rooms[start.kind].append(Room(other.id - start.id, clash))
-    codes, text = (min(rooms[kind], key=lambda room: room.size) for kind in (Codes, Text))
+                capacities[start.kind].append(Capacity(other.id - start.id, overlap))
+    codes, text = (
+        min(capacities[kind], key=lambda capacity: capacity.size) for kind in (Codes, Text)
+    )
     last_codebook = max(start.id for start in starts if start.kind is Codes)
     first_text = min((start.id for start in starts if start.kind is Text), default=0)
     return IdRanges(codes, text, last_codebook - first_text)
 
 
-def require_room(room: Room, needed: int, what: str) -> None:
+def require_capacity(capacity: Capacity, needed: int, what: str) -> None:
     """Refuse a template that has no room for ``needed`` values. ``what`` says whose they are."""
-    if needed > room.size:
-        raise ConfigError(f"The template's ids overlap for {what}: {room.clash}")
+    if needed > capacity.size:
+        raise ConfigError(f"The template's ids overlap for {what}: {capacity.overlap}")
 
 
 def _starts(parts: tuple[Part, ...], n_codebooks: int) -> Iterator[_Start]:

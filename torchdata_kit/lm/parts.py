@@ -19,7 +19,7 @@ class Tokens:
         if not ids:
             raise ConfigError("Tokens needs at least one id, as in Tokens(1, 2).")
         vars(self).update(ids=tuple(require_int("Each id of Tokens", id, 0) for id in ids))
-        vars(self).update(loss=_switch("loss", loss))
+        vars(self).update(loss=_require_bool("loss", loss))
 
 
 @loads_safely
@@ -32,7 +32,7 @@ class Text:
     partner: bool = False
 
     def __post_init__(self) -> None:
-        _normalise(self)
+        _check_shared_fields(self)
 
 
 @loads_safely
@@ -61,7 +61,7 @@ class Codes:
     partner: bool = False
 
     def __post_init__(self) -> None:
-        _normalise(self)
+        _check_shared_fields(self)
         vars(self)["stride"] = require_int("stride", self.stride, 0)
         for name in ("n_codebooks", "max_frames"):
             if (value := getattr(self, name)) is not None:
@@ -82,27 +82,32 @@ def array_names(parts: Sequence[Part]) -> set[str]:
 
 
 def takes_text(parts: Sequence[Part]) -> bool:
+    """Whether any part takes a text, be it the item's own or its partner's."""
     return any(isinstance(part, Text) for part in parts)
 
 
 def takes_partner(parts: Sequence[Part]) -> bool:
+    """Whether any part takes the codes or the text of the item's partner."""
     return any(part.partner for part in parts if not isinstance(part, Tokens))
 
 
 def codebooks_taken(parts: Sequence[Part], stored: int) -> int:
-    """How many codebooks these parts take of an item that has ``stored`` ones. It may be more."""
+    """How many codebooks these parts take of an item that has ``stored`` ones.
+
+    If a part asks for more than the item has, that larger number is returned.
+    """
     return max((part.n_codebooks or stored for part in parts if isinstance(part, Codes)), default=0)
 
 
-def _normalise(part: Text | Codes) -> None:
+def _check_shared_fields(part: Text | Codes) -> None:
     vars(part).update(
         offset=require_int("offset", part.offset, 0),
-        loss=_switch("loss", part.loss),
-        partner=_switch("partner", part.partner),
+        loss=_require_bool("loss", part.loss),
+        partner=_require_bool("partner", part.partner),
     )
 
 
-def _switch(name: str, value: object) -> bool:
+def _require_bool(name: str, value: object) -> bool:
     if value not in (False, True):
         raise ConfigError(f"{name} must be True or False, but is {value!r}.")
     return bool(value)

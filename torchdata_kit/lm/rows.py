@@ -29,8 +29,10 @@ _ARRAYS = ("codes", "text", "partner.codes", "partner.text")
 _FIXED_TOKEN = -1
 _UNUSED = np.empty((0, SHAPE + 1), np.int64)
 
-# The columns of a table of pieces. `_ARRAY` is a position in `_ARRAYS`, or `_FIXED_TOKEN`.
-_ARRAY, _OFFSET, _STRIDE, _CODEBOOKS, _MAX_FRAMES, _LOSS = range(6)
+# The columns of a table of pieces. `_ARRAY` is a position in `_ARRAYS`, or `_FIXED_TOKEN`. From
+# `_SHIFTS` on, they hold what the stride adds to each code of a few frames.
+_ARRAY, _OFFSET, _STRIDE, _CODEBOOKS, _MAX_FRAMES, _LOSS, _SHIFTS = range(7)
+_SHIFTED_FRAMES = 64
 
 
 class Rows(NamedTuple):
@@ -39,8 +41,7 @@ class Rows(NamedTuple):
     Attributes:
         ids, labels: ``[rows, width]``.
         positions: ``[rows, width]``: the position ids of packed rows, or else the attention mask.
-        places: ``[items, 2]``: the row and the column where each item starts.
-        lengths: each item's number of ids.
+        places: ``[items, 3]``: each item's row, its first column, and its number of ids.
         bounds: where the sequences of packed rows start and end. A row's padding is one of them.
         longest: the length of the longest of those sequences.
     """
@@ -49,9 +50,13 @@ class Rows(NamedTuple):
     labels: Ints
     positions: Ints
     places: Ints
-    lengths: Ints
     bounds: NDArray[np.int32]
     longest: int
+
+    @property
+    def lengths(self) -> Ints:
+        """Each item's number of ids."""
+        return self.places[:, 2]
 
 
 def pieces_of(parts: Sequence[Part], n_codebooks: int) -> Ints:
@@ -68,7 +73,9 @@ def pieces_of(parts: Sequence[Part], n_codebooks: int) -> Ints:
         if not isinstance(part, Text):
             shape = (part.stride, part.n_codebooks or n_codebooks, part.max_frames or UNLIMITED)
         pieces.append((_ARRAYS.index(array_name(part)), part.offset, *shape, part.loss))
-    return np.array(pieces, np.int64).reshape(-1, _LOSS + 1)
+    table = np.array(pieces, np.int64).reshape(-1, _SHIFTS)
+    codes = np.arange(_SHIFTED_FRAMES * table[:, _CODEBOOKS].max(initial=0))
+    return np.hstack([table, codes % table[:, [_CODEBOOKS]] * table[:, [_STRIDE]]])
 
 
 def sequence_lengths(pieces: Ints, lengths: Mapping[str, Ints]) -> Any:
@@ -83,8 +90,12 @@ def build_rows(
     pieces: Ints, arrays: Mapping[str, Ragged], size: int, pad_id: int, row_length: int | None
 ) -> Rows:
     """Lay out ``size`` items, each in a padded row of its own unless there is a ``row_length``."""
-    tables = tuple([arrays[name].table if name in arrays else _UNUSED for name in _ARRAYS])
-    rows = Rows(*_build_rows(pieces, tables, size, pad_id, row_length or 0))
+    tables = [_UNUSED] * len(_ARRAYS)
+    for name, each in arrays.items():
+        tables[_ARRAYS.index(name)] = each.table
+    places, bounds = np.empty((size, 3), np.int64), np.empty(2 * size + 1, np.int32)
+    matrices, count, longest = _build_rows(pieces, pad_id, row_length or 0, places, bounds, *tables)
+    rows = Rows(matrices[0], matrices[1], matrices[2], places, bounds[:count], longest)
     if row_length is not None and rows.longest > row_length:
         raise ConfigError(
             f"An item of {rows.longest:,} ids does not fit row_length={row_length}. Raise it, or "
@@ -105,40 +116,28 @@ def _write_array(piece: Ints, array: Ints, out: Ints) -> None:
     for number in range(runs):
         target = out[number * run : (number + 1) * run]
         copy_integers(array, number * stored, 1, piece[_OFFSET], target)
-    for codebook in range(1, codebooks if stride else 1):
-        for frame in range(len(out) // codebooks):
-            out[np.uint64(frame * codebooks + codebook)] += codebook * stride  # Unsigned is faster.
+    # Adding a ready pattern to many frames at once lets the loop use vector registers.
+    shifts = piece[_SHIFTS : _SHIFTS + _SHIFTED_FRAMES * codebooks]
+    for first in range(0, len(out) if stride and codebooks > 1 else 0, len(shifts)):
+        frames = out[first : first + len(shifts)]
+        for place in range(len(frames)):
+            frames[place] += shifts[place]
 
 
-@kernel
-def _build_rows(
-    pieces: Ints, tables: tuple[Ints, ...], size: int, pad_id: int, row_length: int
-) -> tuple[Any, ...]:
-    """The members of ``Rows``. An item that is longer than a row widens all the rows."""
-    # 1. Measure each piece of each item.
-    counts, lengths = np.empty((size, len(pieces)), np.int64), np.empty(size, np.int64)
-    width = row_length
-    for item in range(size):
-        lengths[item] = 0
-        for number in range(len(pieces)):
-            piece, frames = pieces[number], 1
-            if piece[_ARRAY] != _FIXED_TOKEN:
-                frames = max(min(tables[piece[_ARRAY]][item, -1], piece[_MAX_FRAMES]), 0)
-            counts[item, number] = frames * piece[_CODEBOOKS]
-            lengths[item] += counts[item, number]
-        width = max(width, lengths[item])
-
-    # 2. Place each item after the one before it, or in a new row if it must.
-    places, rows, end = np.empty((size, 2), np.int64), 0, 0
-    for item in range(size):
-        if not row_length or not rows or end + lengths[item] > width:
-            rows, end = rows + 1, 0
-        places[item, 0], places[item, 1] = rows - 1, end
-        end += lengths[item]
-
-    # 3. Write each item, and after the last item of a row, the padding.
-    ids, labels = np.empty((rows, width), np.int64), np.empty((rows, width), np.int64)
-    positions, bounds = np.empty((rows, width), np.int64), np.empty(2 * size + 1, np.int32)
+@inner_kernel
+def _write_rows(
+    pieces: Ints,
+    tables: tuple[Ints, ...],
+    counts: Ints,
+    places: Ints,
+    pad_id: int,
+    is_packed: bool,
+    matrices: Ints,
+    bounds: NDArray[np.int32],
+) -> tuple[int, int]:
+    """Write each item at its place, and after the last item of a row, the padding."""
+    ids, labels, positions = matrices[0], matrices[1], matrices[2]
+    size, width = len(places), matrices.shape[2]
     bounds[0] = sequences = longest = 0
     for item in range(size):
         row, start = places[item, 0], places[item, 1]
@@ -157,15 +156,58 @@ def _build_rows(
             labels[row, start] = NO_LOSS  # Or the sequence before it would have to predict it.
         own_positions = positions[row, start:end]
         for place in range(len(own_positions)):
-            own_positions[place] = place if row_length else 1
+            own_positions[place] = place if is_packed else 1
 
         stop = width if item == size - 1 or places[item + 1, 0] > row else end
         for place in range(stop - end):
             column = np.uint64(end + place)
             ids[row, column], labels[row, column] = pad_id, NO_LOSS
-            positions[row, column] = place if row_length else 0
+            positions[row, column] = place if is_packed else 0
         for length in (end - start, stop - end):
             if length:
                 bounds[sequences + 1] = bounds[sequences] + length
                 sequences, longest = sequences + 1, max(longest, length)
-    return ids, labels, positions, places, lengths, bounds[: sequences + 1], longest
+    return sequences + 1, longest
+
+
+@kernel
+def _build_rows(
+    pieces: Ints,
+    pad_id: int,
+    row_length: int,
+    places: Ints,
+    bounds: NDArray[np.int32],
+    *tables: Ints,
+) -> tuple[Ints, int, int]:
+    """Fill ``places`` and ``bounds``, and return the matrices, the count of bounds and ``longest``.
+
+    An item that is longer than a row widens all the rows.
+    """
+    # 1. Measure each piece of each item.
+    size, lengths = len(places), places[:, 2]
+    counts = np.empty((size, len(pieces)), np.int64)
+    width = row_length
+    for item in range(size):
+        lengths[item] = 0
+        for number in range(len(pieces)):
+            piece, frames = pieces[number], 1
+            if piece[_ARRAY] != _FIXED_TOKEN:
+                frames = max(min(tables[piece[_ARRAY]][item, -1], piece[_MAX_FRAMES]), 0)
+            counts[item, number] = frames * piece[_CODEBOOKS]
+            lengths[item] += counts[item, number]
+        width = max(width, lengths[item])
+
+    # 2. Place each item after the one before it, or in a new row if it must.
+    rows = end = 0
+    for item in range(size):
+        if not row_length or not rows or end + lengths[item] > width:
+            rows, end = rows + 1, 0
+        places[item, 0], places[item, 1] = rows - 1, end
+        end += lengths[item]
+
+    # 3. Write the ids, the labels and the positions.
+    matrices, is_packed = np.empty((3, rows, width), np.int64), row_length > 0
+    count, longest = _write_rows(
+        pieces, tables, counts, places, pad_id, is_packed, matrices, bounds
+    )
+    return matrices, count, longest

@@ -9,7 +9,7 @@ import torch
 
 from torchdata_kit.codec.records import as_codes, as_text
 from torchdata_kit.errors import ConfigError, DataError, require_int
-from torchdata_kit.lm.id_ranges import IdRanges, id_ranges, require_room
+from torchdata_kit.lm.id_ranges import IdRanges, id_ranges, require_capacity
 from torchdata_kit.lm.parts import (
     Codes,
     Part,
@@ -52,8 +52,8 @@ class Template:
         if "codes" not in array_names(self.parts):
             raise ConfigError("A template needs the item's own codes. Add Codes(offset=...).")
         ranges = ranges_of(self, 1)
-        for room in (ranges.codes, ranges.text):
-            require_room(room, 1, "any item")
+        for capacity in (ranges.codes, ranges.text):
+            require_capacity(capacity, 1, "any item")
 
     def build(self, record: Record, partner: Record | None = None) -> dict[str, torch.Tensor]:
         """One item's ``input_ids`` and ``labels``, as a dataset gives them: int64 ``[S]``.
@@ -66,7 +66,7 @@ class Template:
 
     def prompt(self, record: Record, partner: Record | None = None) -> torch.Tensor:
         """The ids before the item's own codes, to generate from. The record needs no codes."""
-        rows = self._lay_out(self.parts[: self._own_codes], record, partner)
+        rows = self._lay_out(self.parts[: self._own_codes_position], record, partner)
         return torch.from_numpy(rows.ids[0])
 
     def parse(self, ids: Any, n_codebooks: int | None = None) -> Any:
@@ -78,7 +78,7 @@ class Template:
         or else at the padding. A partial last frame is dropped. Any other id that is not of its
         codebook is a ``DataError``. Give ``n_codebooks`` unless the ``Codes`` part does.
         """
-        part, *later = self.parts[self._own_codes :]
+        part, *later = self.parts[self._own_codes_position :]
         assert isinstance(part, Codes)
         if n_codebooks is None and part.n_codebooks is None:
             raise ConfigError("Pass n_codebooks, since the template's Codes part gives none.")
@@ -98,8 +98,8 @@ class Template:
             end = np.flatnonzero(generated == later[0].ids[0]).min(initial=end)
         first_ids = part.offset + np.arange(end) % count * part.stride
         codes = generated[:end].astype(np.int64) - first_ids
-        room = ranges_of(self, count).codes.size
-        if len(wrong := np.flatnonzero((codes < 0) | (codes >= room))):
+        capacity = ranges_of(self, count).codes.size
+        if len(wrong := np.flatnonzero((codes < 0) | (codes >= capacity))):
             place = wrong[0]
             advice = "" if place else " Pass only the ids after the prompt."
             raise DataError(
@@ -109,13 +109,13 @@ class Template:
         return like(codes[: end - end % count].reshape(-1, count).T.copy(), ids)
 
     @property
-    def _own_codes(self) -> int:
+    def _own_codes_position(self) -> int:
         """The position of the first part that has the item's own codes."""
         names = ["" if isinstance(part, Tokens) else array_name(part) for part in self.parts]
         return names.index("codes")
 
     def _lay_out(self, parts: Sequence[Part], record: Record, partner: Record | None) -> Rows:
-        """Some of the parts, as a batch of one."""
+        """Check the records, and build the ids of these parts as a batch of one item."""
         if takes_partner(parts) and partner is None:
             raise ConfigError("The template has a part with partner=True. Pass partner=.")
         if partner is not None and not takes_partner(self.parts):
@@ -124,11 +124,13 @@ class Template:
         stored = _stored_codebooks(parts, arrays)
         ranges = ranges_of(self, stored)
         for name, values in arrays.items():
-            room = ranges.codes if values.ndim == 2 else ranges.text
+            capacity = ranges.codes if values.ndim == 2 else ranges.text
             if values.min(initial=0) < 0:
                 raise DataError(f"The value {values.min()} in {name} is negative.")
-            if values.max(initial=0) >= room.size:
-                raise DataError(f"The value {values.max()} in {name} does not fit: {room.clash}")
+            if values.max(initial=0) >= capacity.size:
+                raise DataError(
+                    f"The value {values.max()} in {name} does not fit: {capacity.overlap}"
+                )
         ragged = {name: Ragged.of([values], "F") for name, values in arrays.items()}
         return build_rows(pieces_of(parts, stored), ragged, 1, self.pad_id, None)
 
@@ -148,7 +150,10 @@ def _array(name: str, record: Record, partner: Record | None) -> Ints:
 
 
 def _stored_codebooks(parts: Sequence[Part], arrays: Mapping[str, Ints]) -> int:
-    """What "all codebooks" means for these arrays, once each is seen to have enough."""
+    """How many codebooks a ``Codes`` part without ``n_codebooks`` takes of these arrays.
+
+    It is a ``DataError`` if an array has too few for its part.
+    """
     counts = set()
     for part in parts:
         if isinstance(part, Codes):

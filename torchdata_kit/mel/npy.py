@@ -19,6 +19,7 @@ HEADER_BYTES = 4096
 """Every header that is accepted ends within this many bytes."""
 
 _MOST_BANDS = 512
+_FLOAT16_EXPONENT = np.uint16(0x7C00)
 
 
 class NpyHeader(NamedTuple):
@@ -61,7 +62,7 @@ def mel_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def check_bands(shape: tuple[int, ...], bands: int | None, whose: str) -> None:
-    """Refuse a mel whose number of bands is not that of ``whose``."""
+    """Refuse a mel that does not have so many bands. ``whose`` is such as "the recipe has"."""
     if bands is None or shape[0] == bands:
         return
     if shape[1] == bands:
@@ -76,7 +77,7 @@ def checked_values(mel: Mel) -> Mel:
     if mel.dtype.char not in "ef" or not mel.dtype.isnative:
         with np.errstate(over="ignore", invalid="ignore"):
             mel = mel.astype(np.float32)
-    if not np.isfinite(mel).all():
+    if not _is_finite(mel):
         band, frame = np.argwhere(~np.isfinite(mel))[0]
         value = "NaN" if np.isnan(mel[band, frame]) else "infinity"
         raise DataError(f"the mel holds {value}, at band {band} of frame {frame}. Make it again.")
@@ -88,6 +89,16 @@ def usual_bands(shapes: Sequence[Sequence[int]]) -> int | None:
     votes = Counter(2 * [shape[0] for shape in shapes] + [shape[1] for shape in shapes])
     likely = [size for size in votes if size <= _MOST_BANDS and 2 * votes[size] > len(shapes)]
     return max(likely or votes, key=votes.__getitem__, default=None)
+
+
+def _is_finite(mel: Mel) -> bool:
+    """NumPy tests float16 one value at a time, which is slower than reading the file.
+
+    So its bits are tested instead: only infinity and NaN have all those of the exponent set.
+    """
+    if mel.dtype.char == "e":
+        return bool((mel.view(np.uint16) & _FLOAT16_EXPONENT).max(initial=0) < _FLOAT16_EXPONENT)
+    return bool(np.isfinite(mel).all())
 
 
 @lru_cache(maxsize=8192)

@@ -1,36 +1,33 @@
 """Pack mels from any corpus of audio or of mel files, or from records."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from torchdata_kit.audio.waves import mono
-from torchdata_kit.corpora.audio_corpus import open_corpus
 from torchdata_kit.corpora.corpus import Corpus
-from torchdata_kit.corpora.identify import as_manifest, identify_for_packing
 from torchdata_kit.corpora.listing import SAMPLE_CLIPS, Converted
 from torchdata_kit.corpora.parts import Place
 from torchdata_kit.corpora.paths import PathMap
-from torchdata_kit.corpora.records import RecordClip, RecordLoader, carried_metadata, carried_over
-from torchdata_kit.corpora.storing import store_corpus
+from torchdata_kit.corpora.records import RecordClip, RecordLoader
 from torchdata_kit.errors import ConfigError, DataError, require_choice
 from torchdata_kit.mel import npy
 from torchdata_kit.mel.expectation import MelExpectation
 from torchdata_kit.mel.files import MelFiles
+from torchdata_kit.mel.packer_source import PackerSource
 from torchdata_kit.mel.recipes import MelRecipe, as_recipe, stored_recipe
 from torchdata_kit.mel.records import MelRecords, known_identities
 from torchdata_kit.pack.job import PackJob
 from torchdata_kit.pack.reader import Pack, index_of
 from torchdata_kit.pack.report import PackReport
+from torchdata_kit.pack.rows import some_of
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
-from torchdata_kit.tensors import Ints
 
 _FLOAT16_ERROR = 0.008
 
@@ -62,53 +59,23 @@ def pack_mels(
     require_choice("dtype", dtype, ("float32", "float16"))
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor, append=append)
-    sources, positions = identify_for_packing(source, storage_options), None
-    form, first = sources[0]
-    metadata: dict[str, Any] = {}
-    warnings: tuple[str, ...] = ()
-    pack = None if form != "pack" else source if isinstance(source, Pack) else Pack(first)
-    if pack is not None:
-        recipe = stored_recipe(pack.metadata, recipe, pack)
-    recipe = _checked_against_pack(job, recipe, dtype)
-    if pack is not None:
-        index = index_of(pack)
-        if "mel" not in index.header.fields:
-            raise DataError(f"{pack} has no array named mel.")
-        reader = MelRecords(prefers_audio=False, identities=known_identities(index, "mel"))
-        metadata = carried_metadata(job, pack.metadata)
-        rows, clips = _store_records(job, reader, pack, recipe, dtype)
-        rows, positions = carried_over(job, index, reader, rows)
-    elif form == "records":
-        reader = MelRecords(prefers_audio=recipe is not None)
-        rows, clips = _store_records(job, reader, source, recipe, dtype)
-    else:
-        manifests = [as_manifest(*each) for each in sources]
-        corpus = open_corpus(
-            manifests,
-            path_map,
-            storage_options,
-            skips=on_error == "skip",
-            reads_audio=recipe is not None,
-        )
-        rows, clips, metadata, warnings = store_corpus(job, corpus, _loader(corpus, recipe, dtype))
-    bands = np.unique(job.shapes("mel", 2)[:, 0])
-    if len(bands := bands[bands > 0]) > 1:  # No clip of the sample could be read.
-        raise DataError(f"The mels differ in their number of bands: {bands[:5]}.")
-    metadata = {"recipe": recipe._spelled_out() if recipe else None, **metadata}
-    return replace(job.finish("mel", metadata, rows, clips, positions), warnings=warnings)
-
-
-def _checked_against_pack(job: PackJob, recipe: MelRecipe | None, dtype: str) -> MelRecipe | None:
-    """The recipe to use, once the settings are known to suit any pack that is appended to."""
+    opened = PackerSource(source, path_map, storage_options)
+    if opened.pack is not None:
+        recipe = stored_recipe(opened.pack.metadata, recipe, opened.pack)
     recipe = recipe or stored_recipe(job.metadata, None, job.folder)
-    job.check("mel", {"recipe": recipe._spelled_out() if recipe else None})
-    if job.fields and (stored := job.fields["mel"].dtype) != dtype:
-        raise ConfigError(f'{job.folder} holds {stored}. To append to it, pass dtype="{stored}".')
-    return recipe
+    job.check("mel", settings := {"recipe": recipe._spelled_out() if recipe else None})
+    if job.fields and (own := job.fields["mel"].dtype) != dtype:
+        raise ConfigError(f'{job.folder} holds {own}. To append to it, pass dtype="{own}".')
+
+    stored = opened.store(job, _MelPacker(recipe, dtype))
+    bands = np.unique(job.shapes("mel", 2)[:, 0])
+    if len(bands := bands[bands > 0]) > 1:  # It can happen only if no sampled clip was readable.
+        raise DataError(f"The mels differ in their number of bands: {bands[:5]}.")
+    return stored.commit(job, "mel", settings)
 
 
 @dataclass(frozen=True)
-class _StoredMels(Converted[Place]):
+class _MelLoader(Converted[Place]):
     """The ``CorpusLoader`` of mels."""
 
     loader: MelFiles
@@ -119,33 +86,53 @@ class _StoredMels(Converted[Place]):
         return int(np.mean(sizes or [1 << 16])) * np.dtype(self.dtype).itemsize
 
 
-def _loader(corpus: Corpus, recipe: MelRecipe | None, dtype: str) -> _StoredMels:
-    # Only without a recipe must the corpus be listed here, to learn the usual number of bands.
-    files = (
-        MelFiles(MelExpectation.of(recipe, []))
-        if recipe
-        else MelFiles.of(corpus.manifest.clips, None)
-    )
-    return _StoredMels(files, partial(_as_stored, files.expectation, dtype), dtype)
+@dataclass(frozen=True)
+class _MelPacker:
+    """The ``ClipPacker`` of mels. With a recipe it makes them from audio, where there is any."""
 
+    recipe: MelRecipe | None
+    dtype: str
 
-def _store_records(
-    job: PackJob, reader: MelRecords, records: Iterable[Any], recipe: MelRecipe | None, dtype: str
-) -> tuple[pa.Table, Ints]:
-    any_bands = MelExpectation.of(recipe, [])
-    clips = reader.new_clips(records, job, partial(_record_as_stored, any_bands, dtype))
-    sample = list(islice(clips, SAMPLE_CLIPS))
-    shapes = [clip.arrays["mel"].shape for clip in sample if "mel" in clip.arrays]
-    convert = partial(_record_as_stored, MelExpectation.of(recipe, shapes), dtype)
+    @property
+    def reads_audio(self) -> bool:
+        return self.recipe is not None
 
-    def size(clip: RecordClip) -> int:
+    def corpus_loader(self, corpus: Corpus) -> _MelLoader:
+        if self.recipe:
+            files = MelFiles(MelExpectation.of(self.recipe, []))
+        else:  # Only then must the corpus be listed here, to learn the usual number of bands.
+            files = MelFiles.of(corpus.manifest.clips, None)
+        return _MelLoader(files, partial(_as_stored, files.expectation, self.dtype), self.dtype)
+
+    def store_records(self, job: PackJob, records: Iterable[Any]) -> MelRecords:
+        return self._store(job, records, MelRecords(prefers_audio=self.reads_audio))
+
+    def store_pack(self, job: PackJob, pack: Pack) -> MelRecords:
+        if "mel" not in (index := index_of(pack)).header.fields:
+            raise DataError(
+                f"{pack} has no array named mel, only {some_of(index.header.fields)}. Make mels "
+                "from the corpus of audio itself. If the pack has waves, WaveDataset(pack, "
+                "recipe=...) gives their mels too."
+            )
+        reader = MelRecords(prefers_audio=False, identities=known_identities(index, "mel"))
+        return self._store(job, pack, reader)
+
+    def _store(self, job: PackJob, records: Iterable[Any], reader: MelRecords) -> MelRecords:
+        """The first few records say how many bands to expect of all."""
+        clips = reader.new_clips(records, job, self._converter([]))
+        sample = list(islice(clips, SAMPLE_CLIPS))
+        shapes = [clip.arrays["mel"].shape for clip in sample if "mel" in clip.arrays]
+        sized = ((clip, self._stored_bytes(clip)) for clip in chain(sample, clips))
+        job.store(Converted(RecordLoader(), self._converter(shapes)), sized)
+        return reader
+
+    def _converter(self, sample_shapes: list[tuple[int, ...]]) -> Callable[[Arrays, str], Arrays]:
+        return partial(_record_as_stored, MelExpectation.of(self.recipe, sample_shapes), self.dtype)
+
+    def _stored_bytes(self, clip: RecordClip) -> int:
         # A wave is about four times the size of its mel.
-        shrinks = {"audio": 4, "mel": 4 // np.dtype(dtype).itemsize}
+        shrinks = {"audio": 4, "mel": 4 // np.dtype(self.dtype).itemsize}
         return sum(4 * array.size // shrinks.get(key, 1) for key, array in clip.arrays.items())
-
-    sized = ((clip, size(clip)) for clip in chain(sample, clips))
-    job.store(Converted(RecordLoader(), convert), sized)
-    return reader.rows().drop_columns("name"), reader.clip_numbers()
 
 
 def _record_as_stored(expectation: MelExpectation, dtype: str, arrays: Arrays, name: str) -> Arrays:

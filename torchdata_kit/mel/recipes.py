@@ -46,18 +46,18 @@ class MelRecipe:
 
     def __post_init__(self) -> None:
         # Stored as plain Python numbers, so that equal recipes are equal in JSON too.
-        def settle(name: str, check: Any, *bounds: float) -> None:
+        def normalise(name: str, check: Any, *bounds: float) -> None:
             if getattr(self, name) is not None or name not in ("win_length", "fmax", "padding"):
                 object.__setattr__(self, name, check(name, getattr(self, name), *bounds))
 
         for name in ("sample_rate", "n_fft", "hop_length", "win_length", "n_mels"):
-            settle(name, require_int, 1)
-        settle("padding", require_int, 0)
+            normalise(name, require_int, 1)
+        normalise("padding", require_int, 0)
         for name in ("fmin", "fmax"):
-            settle(name, require_number, 0, self.sample_rate / 2)
-        settle("epsilon", require_number, 0, 1)
-        settle("power", require_number, 0.1, 4)
-        settle("floor", require_number, 1e-30, 1e30)
+            normalise(name, require_number, 0, self.sample_rate / 2)
+        normalise("epsilon", require_number, 0, 1)
+        normalise("power", require_number, 0.1, 4)
+        normalise("floor", require_number, 1e-30, 1e30)
         for name in ("drop_last_frame", "clip", "whisper_scaling"):
             if not isinstance(getattr(self, name), bool):
                 raise ConfigError(f"{name} must be True or False, but is {getattr(self, name)!r}.")

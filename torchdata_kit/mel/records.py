@@ -21,9 +21,10 @@ from torchdata_kit.tensors import Ints
 
 
 def known_identities(index: PackIndex, array: str) -> Ints | None:
-    """The ``identities`` of a pack's rows, if ``array`` is its only one.
+    """A number for each row of a pack, which is equal for the rows of one clip.
 
-    Rows of one clip may still differ in their further arrays, which only a digest shows.
+    It is ``None`` unless ``array`` is the pack's only one. Rows of one clip may differ in their
+    further arrays, which only a digest of those shows.
     """
     return index.clip_numbers(array) if len(index.header.fields) == 1 else None
 
@@ -51,7 +52,10 @@ class MelRecords(RecordReader):
     def new_clips(
         self, records: Iterable[Any], job: PackJob, convert: Callable[[Arrays, str], Arrays]
     ) -> Iterator[RecordClip]:
-        """``clips``, less those that the job's pack has. ``convert`` makes what would be stored."""
+        """Yield the records' clips, less those that the pack which is appended to has already.
+
+        ``convert`` turns a clip's arrays into those that would be stored, to compare them.
+        """
 
         def is_packed(id: str, record: Mapping[str, Any]) -> bool:
             def as_stored() -> Arrays | DataError:
@@ -60,7 +64,7 @@ class MelRecords(RecordReader):
 
             return job.has(id, None, as_stored)
 
-        return self.clips(records, job.report, is_packed if job.fields else None)
+        return self.clips(records, job.raise_unless_skipping, is_packed if job.fields else None)
 
     def _row(
         self, record: Mapping[str, Any], columns: dict[str, Any], number: int

@@ -1,7 +1,8 @@
 """Add columns and arrays to a standing pack."""
 
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from torchdata_kit.errors import ConfigError, DataError
+from torchdata_kit.jobs import with_progress
 from torchdata_kit.pack.arrays import CLIP_ARRAYS, Spool, with_columns
 from torchdata_kit.pack.destination import GrowingDestination
-from torchdata_kit.pack.index import PackIndex, array_of_column
+from torchdata_kit.pack.index import SHARD, PackIndex, array_of_column, with_later_shards
 from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.report import PackReport, report_on
 from torchdata_kit.pack.rows import RowBuffer, repeated, some_of
-from torchdata_kit.pack.shards import Stored, is_array_value
+from torchdata_kit.pack.shards import Stored, is_array_value, join_fields
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
+from torchdata_kit.tables.columns import concatenate
 from torchdata_kit.tensors import Ints
 
 
@@ -33,42 +36,100 @@ def add_columns(
     Args:
         rows: a DataFrame, or dicts in any order, with one ``id`` for each of the pack's. Arrays
             and tensors of numbers are stored as arrays, and other values as columns.
-        overwrite: allows names that the pack has already, and replaces their values.
+        overwrite: allows names that the pack has already, and replaces their values. To fill in
+            what appended items lack, it is enough to give a row for each of those.
     """
     folder = pack_location(pack, storage_options)
     destination = GrowingDestination(folder)
     # Where no pack stands, opening one raises the error that says why.
     old = open_pack(folder) if destination.pack is None else destination.pack
-    header, buffer = old.header, RowBuffer()
-    seen: set[tuple[str, bool]] = set()  # Each name, and whether it came as an array.
+    header, records = old.header, with_progress(_records(rows), "Adding columns", len(old), "row")
 
     with Spool() as spool, destination.watching_rivals():
-        rows_with_arrays = count = 0
-        for count, record in enumerate(_records(rows), 1):
-            if not isinstance(record, Mapping) or "id" not in record:
-                raise DataError(f'Row {count - 1} must be a dict with an "id": {record!r:.80}.')
-            arrays = {name: value for name, value in record.items() if is_array_value(value)}
-            for name in record:
-                if name != "id" and (name, name in arrays) not in seen:
-                    _check_name(old, folder, name, name in arrays, overwrite)
-                    seen.add((name, name in arrays))
-            columns = {n: record[n] for n in record if n != "id" and n not in arrays}
-            buffer.append(buffer.checked(record["id"], None, columns))
-            if arrays:
-                spool.add(arrays, f"Item {record['id']!r}")
-                rows_with_arrays += 1
-        if 0 < rows_with_arrays < count:
-            raise DataError(f"Only {rows_with_arrays:,} of the {count:,} rows have arrays.")
-        given = buffer.table()
-        numbers = _row_numbers(old.table["id"], given["id"], folder)
-        if not seen:
+        check_name = partial(_check_name, old, folder, overwrite)
+        given, arrays = _read_rows(records, spool, check_name)
+        columns = given.drop_columns(["id", "split"])
+        changed = _rows_to_change(old, given["id"], [*columns.column_names, *arrays])
+        index = old.table if len(changed) == len(old) else old.table.take(changed)
+        numbers = _row_numbers(index["id"], given["id"], folder)
+        if not columns.num_columns and not arrays:
             raise DataError("The rows have nothing but an id, so there is nothing to add.")
         stored = Stored(dict(header.fields), list(header.shards))
-        index = with_columns(old.table, given.drop_columns(["id", "split"]).take(numbers))
-        if rows_with_arrays:
+        index = with_columns(index, columns.take(numbers))
+        if arrays:
             stored, index = spool.attach(folder, stored, index, numbers)
+        if len(changed) < len(old):
+            stored, index = _with_other_rows(old, changed, stored, index, bool(arrays))
     grown = destination.commit(header.kind, header.metadata, stored, index)
-    return report_on(folder, grown, index)
+    return report_on(folder, grown, index, was_grown=True)
+
+
+def _read_rows(
+    records: Iterable[Any], spool: Spool, check_name: Callable[[str, bool], None]
+) -> tuple[pa.Table, list[str]]:
+    """The records' ids and columns as a table, and the names of their arrays, which are spooled."""
+    buffer, rows_with_arrays, count = RowBuffer(), 0, 0
+    checked: set[tuple[str, bool]] = set()  # Each name, and whether it came as an array.
+    for count, record in enumerate(records, 1):
+        if not isinstance(record, Mapping) or "id" not in record:
+            raise _row_without_id(record, count - 1)
+        arrays = {name: value for name, value in record.items() if is_array_value(value)}
+        for name in record:
+            if name != "id" and (name, name in arrays) not in checked:
+                check_name(name, name in arrays)
+                checked.add((name, name in arrays))
+        columns = {name: record[name] for name in record if name != "id" and name not in arrays}
+        buffer.append(buffer.checked(record["id"], None, columns))
+        if arrays:
+            spool.add(arrays, f"Item {record['id']!r}")
+            rows_with_arrays += 1
+    if 0 < rows_with_arrays < count:
+        raise DataError(f"Only {rows_with_arrays:,} of the {count:,} rows have arrays.")
+    return buffer.table(), sorted(name for name, is_array in checked if is_array)
+
+
+def _row_without_id(record: object, number: int) -> DataError:
+    if not isinstance(record, Mapping):
+        return DataError(f'Row {number} must be a dict with an "id", but is {record!r:.80}.')
+    advice = " An item's name is its id, so rename that key." * ("name" in record)
+    return DataError(
+        f'Row {number} must be a dict with an "id", but has the keys {some_of(record)}.{advice}'
+    )
+
+
+def _rows_to_change(pack: PackIndex, ids: pa.ChunkedArray, names: Sequence[str]) -> Ints:
+    """The rows of the pack that need a value.
+
+    That is all of them, unless every given id is that of an item with no value under any of these
+    names, as after an append. Then it is the rows of such items.
+    """
+    every_row, is_blank = np.arange(len(pack)), np.full(len(pack), bool(names))
+    for name in names:
+        if name in pack.header.fields:
+            is_blank &= (pack.shapes(name) == 0).any(1)
+        elif name in pack.table.column_names:
+            is_blank &= pack.table[name].is_null().to_numpy()
+        else:
+            return every_row
+    is_given = pc.is_in(pack.table["id"], ids).to_numpy()
+    is_known = pc.all(pc.is_in(ids, pack.table["id"])).as_py()
+    return every_row[is_blank] if is_known and is_blank[is_given].all() else every_row
+
+
+def _with_other_rows(
+    pack: PackIndex, changed: Ints, stored: Stored, index: pa.Table, has_new_shards: bool
+) -> tuple[Stored, pa.Table]:
+    """The whole pack's shards and index, given those of its ``changed`` rows."""
+    other_rows = np.delete(np.arange(len(pack)), changed)
+    others = PackIndex(pack.header, pack.table.take(other_rows))
+    if has_new_shards:
+        # The changed rows were appended, so the shards that they have left are the last ones.
+        last_used = int(others.places(next(iter(pack.header.fields)))[:, SHARD].max())
+        kept = pack.header.shards[: last_used + 1]
+        fields = join_fields(pack.header.fields, stored.fields, "The first row")
+        stored, index = Stored(fields, [*kept, *stored.shards]), with_later_shards(index, len(kept))
+    joined = concatenate([others.table, index], mixed_as_text=False)
+    return stored, joined.take(np.argsort(np.concatenate([other_rows, changed])))
 
 
 def _records(rows: Any) -> Iterator[Any]:
@@ -90,8 +151,9 @@ def _frame_records(frame: Any) -> Iterator[dict[str, Any]]:
 
 
 def _check_name(
-    pack: PackIndex, folder: Location, name: str, is_array: bool, overwrite: bool
+    pack: PackIndex, folder: Location, overwrite: bool, name: str, is_array: bool
 ) -> None:
+    """Refuse a name that this pack cannot take as a new column, or as a new array."""
     if not isinstance(name, str):
         raise DataError(f"A column's name must be a string, but one is {name!r}.")
     fields, kind = pack.header.fields, pack.header.kind

@@ -14,17 +14,24 @@ from torchdata_kit.pack.arrays import with_arrays
 from torchdata_kit.pack.destination import GrowingDestination
 from torchdata_kit.pack.format import Field
 from torchdata_kit.pack.index import PackIndex
-from torchdata_kit.pack.joining import first_difference, join, joined_metadata, settings, traits
+from torchdata_kit.pack.joining import (
+    first_difference,
+    join,
+    joined_metadata,
+    settings,
+    shared_properties,
+)
 from torchdata_kit.pack.known_clips import KnownClips
 from torchdata_kit.pack.report import PackReport, report_on
 from torchdata_kit.pack.rows import some_of
 from torchdata_kit.pack.shards import Stored
 from torchdata_kit.storage.location import Location
+from torchdata_kit.tensors import Ints
 
 _logger = logging.getLogger("torchdata_kit")
 
 # New items that do not name one of these were not made with it. They inherit any other setting.
-_MAKERS = ("encoder", "tokenizer", "recipe")
+_NOT_INHERITED = ("encoder", "tokenizer", "recipe")
 
 
 class Appender:
@@ -61,7 +68,10 @@ class Appender:
             self._extended_vocab(metadata.get("vocab", {}))
 
     def known_clips(self, array: str | None = None) -> KnownClips | None:
-        """What the pack has, if one stands. The clip's ``array`` is by default that of its kind."""
+        """The ids and clips of the pack, or ``None`` if there is no pack yet.
+
+        ``array`` names the array that is the clip. By default it is the one of the pack's kind.
+        """
         if self._pack is None:
             return None
         kind = self._pack.header.kind
@@ -83,23 +93,24 @@ class Appender:
             if self._pack is None:
                 raise DataError(f"No pack was written at {self.folder}: the source has no items.")
             self._destination.keep(self._pack.header)
-            return report_on(self.folder, self._pack.header, self._pack.table)
+            return report_on(self.folder, self._pack.header, self._pack.table, was_grown=True)
         if (old := self._pack) is not None:
             stored, index = self._with_missing_arrays(old, stored, index)
             shards = tuple(stored.shards)
             own = self._completed(metadata)
             header = replace(old.header, metadata=own, fields=stored.fields, shards=shards)
             new = PackIndex(header, index)
-            self._check_alike(traits(new), traits(old), DataError)
+            self._check_alike(shared_properties(new), shared_properties(old), DataError)
             stored, index = join([self.folder, "the source"], [old, new])
             self._check_texts(old, new, metadata.get("vocab"))
             vocab = self._extended_vocab(metadata.get("vocab", {}))
             metadata = joined_metadata([self.metadata, own]) | ({"vocab": vocab} if vocab else {})
         header = self._destination.commit(kind, metadata, stored, index)
-        return report_on(self.folder, header, index)
+        return report_on(self.folder, header, index, was_grown=old is not None)
 
     def _completed(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self.metadata, **dict.fromkeys(_MAKERS), **metadata}
+        """The new items' metadata, with what they inherit from the pack."""
+        return {**self.metadata, **dict.fromkeys(_NOT_INHERITED), **metadata}
 
     def _check_alike(
         self, ours: Mapping[str, Any], theirs: Mapping[str, Any], error: type[Exception]
@@ -112,6 +123,7 @@ class Appender:
             )
 
     def _extended_vocab(self, new: Mapping[str, int]) -> dict[str, int]:
+        """The pack's vocabulary with the new items' symbols, if no symbol or id changes meaning."""
         vocab = dict(self.metadata.get("vocab", {}))
         symbols = {id: symbol for symbol, id in self.metadata.get("vocab", {}).items()}
         for symbol, id in new.items():
@@ -143,8 +155,19 @@ class Appender:
             return stored, index
         _logger.warning(
             "The new items lack these arrays of %s, which stay empty for them: %s. "
-            "Fill them with add_columns(..., overwrite=True).",
+            "Fill them with add_columns(pack, rows, overwrite=True), with a row for each new item.",
             *(self.folder, some_of(fields)),
         )
-        empty = {n: np.empty((*old.shapes(n)[0, :-1], 0), f.dtype) for n, f in fields.items()}
+        empty = {n: np.empty(_empty_shape(old.shapes(n)), f.dtype) for n, f in fields.items()}
         return with_arrays(self.folder, stored, index, [empty], np.zeros(len(index), np.int64))
+
+
+def _empty_shape(shapes: Ints) -> tuple[int, ...]:
+    """The shape of an empty array that can be padded into a batch with arrays of these shapes.
+
+    It is 0 on the axes where they differ, such as the first of ``[tokens, 512]``. If they are all
+    alike, it is 0 on the last axis.
+    """
+    differs = (shapes != shapes[0]).any(0)
+    differs[-1] |= not differs.any()
+    return tuple(np.where(differs, 0, shapes[0]).tolist())

@@ -45,24 +45,36 @@ _CLAIM_NAME = re.compile(r"commit-[0-9a-f]{32}\.json")
 
 
 class Destination:
-    """Checks at once that a pack may be written here, and later commits it."""
+    """Checks at once that a pack may be written here, and later commits it.
+
+    ``_base`` holds the bytes of the ``pack.json`` that this writer would replace, if there is one.
+    A rival is another writer to the same folder, and the standing pack is the one that a reader
+    would open now.
+    """
 
     def __init__(self, folder: Location, overwrite: bool) -> None:
         self.folder, self._work = folder, folder / UNFINISHED
         self._overwrite = overwrite
-        self._base = found = self._standing()
+        self._base = found = self._current_header()
         self._refuse_foreign()
         claims = self._claims()
         if self._claim.name in claims and (theirs := _read(self._claim)) is not None:
             # A claim is a decision, so its pack is the one that this job would replace.
-            if not self._finish_for(theirs) or theirs == self._base:
+            if not self._publish_for_other_writer(theirs) or theirs == self._base:
                 remove(self._claim)
-            self._base = self._standing()
+            self._base = self._current_header()
         if self._base is None or overwrite:
             return
+        if found == self._base and self._tidy_after_joining(self._base):
+            # Only encoding every clip again could show that this job would write the same pack.
+            raise ExistsError(
+                f"{self.folder} already holds a pack. The job that wrote it was stopped while it "
+                "tidied up, but the pack is complete and ready to use. To replace it, use "
+                "overwrite=True."
+            )
         # With a claim still lying there, this may be the rerun of a job killed in its last moment.
-        if (found == self._base and self._tidy_after_joining(self._base)) or not claims:
-            raise self._taken()
+        if not claims:
+            raise self._exists_error()
 
     def commit(
         self, kind: str, metadata: Mapping[str, Any], stored: Stored, index: pa.Table
@@ -72,7 +84,7 @@ class Destination:
         ours = header.to_bytes()
         if self._base not in (None, ours) and not self._overwrite:
             self._withdraw(header)
-            raise self._taken()
+            raise self._exists_error()
         if ours == self._base and not self._claims() and self._is_whole(header):
             # A pack.json that stays as it is shuts no rival out, so theirs must not be cleaned up.
             work = set(listing(self._work))
@@ -89,13 +101,13 @@ class Destination:
             self._take_claim(ours)
             if lost := self._lost_files(header):
                 remove(self._claim)
-                raise _lost(lost[0])
+                raise _missing_file_error(lost[0])
             # An old claim would come back to life if its pack.json ever did.
             _remove_all(self._work, self._claims() - {self._claim.name})
             self._publish(ours, index_bytes)
-        if self._standing() != ours:
+        if self._current_header() != ours:
             self._withdraw(header)
-            raise self._outrun()
+            raise self._lost_race_error()
         self._clean(before, header)
         return header
 
@@ -105,8 +117,8 @@ class Destination:
         try:
             yield
         except FileNotFoundError:
-            if self._standing() != self._base:
-                raise self._outrun() from None
+            if self._current_header() != self._base:
+                raise self._lost_race_error() from None
             raise
 
     @property
@@ -116,7 +128,7 @@ class Destination:
     def _claims(self) -> set[str]:
         return set(filter(_CLAIM_NAME.fullmatch, listing(self._work)))
 
-    def _standing(self) -> bytes | None:
+    def _current_header(self) -> bytes | None:
         return _read(self.folder / HEADER_NAME)
 
     def _refuse_foreign(self) -> None:
@@ -140,14 +152,14 @@ class Destination:
                 theirs = ours
             except FileExistsError:
                 theirs = _read(self._claim)
-            if self._standing() not in (self._base, ours):
-                raise self._outrun()
+            if self._current_header() not in (self._base, ours):
+                raise self._lost_race_error()
             if theirs is not None and theirs != ours:
-                if self._finish_for(theirs):
-                    raise self._outrun()
+                if self._publish_for_other_writer(theirs):
+                    raise self._lost_race_error()
                 remove(self._claim)
 
-    def _finish_for(self, theirs: bytes) -> bool:
+    def _publish_for_other_writer(self, theirs: bytes) -> bool:
         """Publish another writer's pack, if all its files are there."""
         with contextlib.suppress(DataError, FileNotFoundError):
             header = Header.from_bytes(theirs, self._claim)
@@ -169,7 +181,7 @@ class Destination:
         # An older pack needs its index until the moment it is replaced. Readers of the new one
         # use the staged index in between.
         for name, data in files if self._base is None else reversed(files):
-            if self._standing() in (self._base, header_bytes):
+            if self._current_header() in (self._base, header_bytes):
                 write(self.folder / name, data)
 
     def _withdraw(self, header: Header) -> None:
@@ -177,7 +189,7 @@ class Destination:
         if _read(self._claim) == header.to_bytes():
             remove(self._claim)
         with contextlib.suppress(DataError):
-            standing = Header.from_bytes(self._standing() or b"", self.folder)
+            standing = Header.from_bytes(self._current_header() or b"", self.folder)
             _remove_all(self.folder, header.files.keys() - standing.files.keys())
             if standing.index != header.index:
                 remove(staged_index(self.folder, header.index))
@@ -242,12 +254,13 @@ class Destination:
         _remove_all(self.folder, small - shards)
         _remove_all(self._work, notes)
 
-    def _taken(self) -> ExistsError:
+    def _exists_error(self) -> ExistsError:
         return ExistsError(
-            f"{self.folder} already holds a pack. To replace it, use overwrite=True."
+            f"{self.folder} already holds a pack, and it is finished. To replace it, use "
+            "overwrite=True. To add items to it, give a packer append=True."
         )
 
-    def _outrun(self) -> ExistsError:
+    def _lost_race_error(self) -> ExistsError:
         return ExistsError(
             f"Another writer finished a pack at {self.folder} first, and that pack stands. "
             "To replace it, run again with overwrite=True."
@@ -274,7 +287,7 @@ class GrowingDestination(Destination):
         if self._base is not None:
             self.pack = open_pack(folder)
             if self.pack.header != Header.from_bytes(self._base, folder):
-                raise self._outrun()
+                raise self._lost_race_error()
             if self._claims() and not self.pack.header.index.is_at(folder / INDEX_NAME):
                 self._opened_in_a_commit = True
 
@@ -289,7 +302,11 @@ class GrowingDestination(Destination):
         # Listed before the claim: whatever a later writer adds is not ours to delete.
         work, staged = set(listing(self._work)), staged_index(self.folder, header.index)
         if lost := self._lost_files(header):
-            raise _lost(lost[0]) if self._standing() == self._base else self._outrun()
+            raise (
+                _missing_file_error(lost[0])
+                if self._current_header() == self._base
+                else self._lost_race_error()
+            )
         with self.watching_rivals():
             write(staged, index_bytes)
             self._take_claim(ours)
@@ -308,7 +325,7 @@ class GrowingDestination(Destination):
     def keep(self, header: Header) -> None:
         """Leave the standing pack as it is, and do what its writer was killed before doing."""
         work = set(listing(self._work))
-        if not work or self._standing() != self._base:
+        if not work or self._current_header() != self._base:
             return
         if self._opened_in_a_commit and (index := read_index_file(self.folder, header.index)):
             self._publish(self._base or b"", index)
@@ -317,12 +334,12 @@ class GrowingDestination(Destination):
     def _take_claim(self, ours: bytes) -> None:
         with contextlib.suppress(FileExistsError):
             create(self._claim, ours)
-        is_ours, standing = _read(self._claim) == ours, self._standing()
+        is_ours, standing = _read(self._claim) == ours, self._current_header()
         if standing != ours and not (is_ours and standing == self._base):
             _remove_all(self._work, [self._claim.name] * is_ours)
-            raise self._outrun()
+            raise self._lost_race_error()
 
-    def _outrun(self) -> ExistsError:
+    def _lost_race_error(self) -> ExistsError:
         return ExistsError(
             f"Another writer changed the pack at {self.folder} first. Run this job again, to add "
             "to the pack as it is now. The shards that this job wrote are kept."
@@ -339,7 +356,7 @@ def _serialised(
     return Header(kind, metadata, stored.fields, File.of(data), tuple(stored.shards)), data
 
 
-def _lost(file: Location) -> DataError:
+def _missing_file_error(file: Location) -> DataError:
     return DataError(
         f"{file} was written, but is now missing or cut. Can every worker see this folder, and is "
         "another job using it? Run again."

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ import numpy as np
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.ragged import Order
+from torchdata_kit.storage.checksums import checksum, crc32
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import read_chunks
 from torchdata_kit.tables.text import decode, parse_json
@@ -42,7 +42,7 @@ _MAX_AXES = 64
 
 @dataclass(frozen=True)
 class File:
-    """What identifies a file's content."""
+    """The size and the checksums that identify a file's content."""
 
     size: int
     crc32: int
@@ -191,14 +191,6 @@ def split_name(split: str) -> str:
     return "validation" if split.lower() in ("val", "valid") else split.lower()
 
 
-def checksum(pieces: Iterable[bytes | memoryview]) -> tuple[int, int]:
-    """The size and CRC-32 of the bytes."""
-    size = crc32 = 0
-    for piece in pieces:
-        size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
-    return size, crc32
-
-
 def _parse_file(entry: Any) -> tuple[int, int, str]:
     # A digest becomes part of a path, here and in the cache.
     if not _DIGEST.fullmatch(digest := _member(entry, "digest", str)):
@@ -221,4 +213,4 @@ def _member(entry: Any, key: str, kind: type[T]) -> T:
 
 
 def _crc32(content: Mapping[str, Any]) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+    return crc32(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())

@@ -45,6 +45,7 @@ class PackJob:
 
     Attributes:
         folder: where the pack is written.
+        skips_bad_items: whether a bad item is left out. Otherwise it stops the job.
         metadata, fields: those of the pack that is appended to, and otherwise empty.
         warnings: what the decoder found suspect, by the number of the clip.
     """
@@ -60,7 +61,7 @@ class PackJob:
     ) -> None:
         if append and overwrite:
             raise ConfigError("Pass either append=True or overwrite=True, not both.")
-        self._skips = require_choice("on_error", on_error, ("raise", "skip")) == "skip"
+        self.skips_bad_items = require_choice("on_error", on_error, ("raise", "skip")) == "skip"
         check_executor(executor)
         self._executor = executor
         self._appender = Appender(dest) if append else None
@@ -109,7 +110,10 @@ class PackJob:
         keys: Sequence[str | None],
         load: Callable[[slice], Sequence[Arrays | DataError]],
     ) -> NDArray[np.bool_]:
-        """``has`` for many rows. Where their arrays are needed, ``load`` gives a slice of them."""
+        """For each of many rows, whether the pack ``has`` it.
+
+        ``load(some)`` gives the arrays of a slice of the rows. It is called only when needed.
+        """
 
         @lru_cache(maxsize=1)
         def batch(number: int) -> Sequence[Arrays | DataError]:
@@ -162,12 +166,12 @@ class PackJob:
     def run(
         self, task: Callable[[T], R], inputs: Iterable[T], reads: Sequence[Location]
     ) -> Iterator[R]:
-        """The results of other work, which is done where the job's tasks are."""
+        """Run other work, such as listing a tar, on the job's executor, and give its results."""
         return iter(list(run_tasks(task, inputs, self._executor, reads)))
 
     def reject(self, clip: int, fault: str) -> None:
         """Treat a clip as bad, even if it has been stored already."""
-        self.report(fault)
+        self.raise_unless_skipping(fault)
         if clip not in self._faults:
             _logger.warning("Skipped a bad item. %s", fault)
             self._rejected[clip] = fault
@@ -177,12 +181,12 @@ class PackJob:
         return np.concatenate([np.empty(0), *self._seconds])
 
     def keys(self) -> pa.ChunkedArray:
-        """Each clip's key, or null if its loader gave none."""
+        """The key by which an append will know each clip, or null if its loader gave none."""
         return pa.chunked_array(self._keys, pa.string())
 
-    def report(self, fault: str) -> None:
-        """Stop at once for a bad clip that was found before its task, unless such are skipped."""
-        if not self._skips:
+    def raise_unless_skipping(self, fault: str) -> None:
+        """Stop the job for a bad clip that was found outside a task, unless it skips bad items."""
+        if not self.skips_bad_items:
             raise with_advice(fault)
 
     def shapes(self, name: str, axes: int) -> Ints:
@@ -211,7 +215,7 @@ class PackJob:
         clips: Ints | None = None,
         positions: Ints | None = None,
     ) -> PackReport:
-        """``commit`` the ``items`` that these rows make."""
+        """Build the index of these rows, as ``items`` does, and ``commit`` the pack."""
         return self.commit(kind, metadata, *self.items(rows, clips, positions))
 
     def items(
@@ -270,7 +274,7 @@ class PackJob:
                 names.append(name)
                 yield task
 
-        store_clips = StoreClips(self.folder, loader, self._skips)
+        store_clips = StoreClips(self.folder, loader, self.skips_bad_items)
         outcomes = run_tasks(store_clips, started(), self._executor, [self.folder, *reads])
         with (
             self._destination.watching_rivals(),

@@ -13,7 +13,8 @@ from torchdata_kit.pack.rows import repeated, rows_of_split, some_of
 from torchdata_kit.pack.shards import Stored
 from torchdata_kit.tables.columns import concatenate
 
-# A model may be loaded under another name, and a function's ids reach as far as its texts do.
+# One model may be loaded under two names. Where a function made the text ids, the size of the
+# vocabulary is only the greatest id so far.
 _MAY_DIFFER = ("encoder_name", "tokenizer_name", "text_vocab_size")
 
 
@@ -39,8 +40,11 @@ def settings(kind: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {"kind": kind, **{key: metadata[key] for key in metadata if key not in _MAY_DIFFER}}
 
 
-def traits(index: PackIndex) -> dict[str, Any]:
-    """What packs must share. The widths of integers may differ, as they do between shards."""
+def shared_properties(index: PackIndex) -> dict[str, Any]:
+    """What must be equal in packs that are joined, under names that a message can use.
+
+    The widths of integers may differ, as they do between shards.
+    """
     header = index.header
     fields = {
         name: f"{field.dtype if field.order == 'C' else 'integers'} with {field.ndim} axes"
@@ -48,7 +52,7 @@ def traits(index: PackIndex) -> dict[str, Any]:
     }
     shared = {"kind": header.kind, "fields": fields, **settings(header.kind, header.metadata)}
     main = header.fields.get(header.kind)
-    if main and main.ndim == 2:  # A pack that is named for its matrix has one size of frame.
+    if main and main.ndim == 2:  # As in a mel pack, all of whose mels have the same bands.
         shared["number of bands"] = int(index.shapes(header.kind)[0, 0])
     return shared
 

@@ -6,7 +6,6 @@ pack without keys, are known by the shape and the checksum of their stored array
 """
 
 import hashlib
-import zlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
 from operator import methodcaller
@@ -19,6 +18,7 @@ from numpy.typing import NDArray
 
 from torchdata_kit.errors import DataError
 from torchdata_kit.pack.index import CRC32, SHAPE, SHARD, PackIndex
+from torchdata_kit.storage.checksums import crc32
 
 CLIP_KEY = "pack.clip"
 """The index column that holds the keys."""
@@ -90,4 +90,4 @@ class KnownClips:
         place = self._places[row].tolist()
         stored = array.astype(self._dtypes[place[SHARD]])
         is_alike = list(array.shape) == place[SHAPE:] and np.array_equal(stored, array)
-        return is_alike and zlib.crc32(stored.tobytes(self._order)) == place[CRC32]
+        return is_alike and crc32(stored.tobytes(self._order)) == place[CRC32]

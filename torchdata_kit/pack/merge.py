@@ -11,7 +11,7 @@ from torchdata_kit.errors import ConfigError, DataError
 from torchdata_kit.jobs import check_executor, progress_bar, run_tasks
 from torchdata_kit.pack.destination import Destination
 from torchdata_kit.pack.format import ShardFile
-from torchdata_kit.pack.joining import first_difference, join, joined_metadata, traits
+from torchdata_kit.pack.joining import first_difference, join, joined_metadata, shared_properties
 from torchdata_kit.pack.opening import open_pack
 from torchdata_kit.pack.reader import Pack, pack_location
 from torchdata_kit.pack.report import PackReport, report_on
@@ -43,9 +43,9 @@ def merge_packs(
     indexes = concurrently(open_pack, folders)
     headers = [index.header for index in indexes]
 
-    expected = traits(indexes[0])
+    expected = shared_properties(indexes[0])
     for folder, index in zip(folders, indexes, strict=True):
-        if difference := first_difference(traits(index), expected):
+        if difference := first_difference(shared_properties(index), expected):
             key, how = difference
             raise DataError(
                 f"{folder} and {folders[0]} differ in their {key}: {how}. "

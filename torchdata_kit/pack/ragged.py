@@ -132,6 +132,10 @@ class Ragged(NamedTuple):
         """These items, in this order."""
         return Ragged(self.buffers, self.table.take(items, 0), self.order)
 
+    def point(self, item: int, buffer: Buffer) -> None:
+        """Say that an item is the whole of this buffer, which ``buffers`` must then have."""
+        struct.pack_into("24sq", self.table.data, item * self.table.strides[0], buffer, 0)
+
     def views(self) -> Iterable[NDArray[Any]]:
         """Each item as a NumPy view of its buffer, in the stored dtype. Do not write to it."""
         for buffer, (offset, *shape) in zip(

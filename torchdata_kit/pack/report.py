@@ -35,10 +35,9 @@ class PackReport:
 
     def __str__(self) -> str:
         splits = ", ".join(f"{count:,} {split}" for split, count in self.splits.items())
-        lines = [
-            f"Packed {self.items:,} items{f' ({splits})' if splits else ''} into {self.dest}: "
-            f"{self.bytes / 1e6:,.1f} MB in {self.shards:,} shard{'s' * (self.shards != 1)}"
-        ]
+        items = counted(self.items, "item") + (f" ({splits})" if splits else "")
+        size = f"{self.bytes / 1e6:,.1f} MB" if self.bytes >= 1e5 else f"{self.bytes / 1e3:.1f} kB"
+        lines = [f"{self._result(items)}: {size} in {counted(self.shards, 'shard')}"]
         if self.appended or self.already_packed:
             lines.append(
                 f"Items appended: {self.appended:,}. Already in the pack: {self.already_packed:,}"
@@ -57,13 +56,30 @@ class PackReport:
 
     __repr__ = __str__
 
+    def _result(self, items: str) -> str:
+        return f"Packed {items} into {self.dest}"
 
-def report_on(folder: Location, header: Header, index: pa.Table) -> PackReport:
-    """The report of a pack that has just been committed."""
-    return PackReport(
+
+class _GrownPackReport(PackReport):
+    """It has the same fields, but does not claim that this job packed all the items."""
+
+    def _result(self, items: str) -> str:
+        return f"{self.dest} now has {items}"
+
+
+def report_on(
+    folder: Location, header: Header, index: pa.Table, *, was_grown: bool = False
+) -> PackReport:
+    """The report of a pack that has just been committed: a new one, or one that was added to."""
+    return (_GrownPackReport if was_grown else PackReport)(
         dest=str(folder),
         items=len(index),
         splits=split_sizes(index["split"]),
         shards=len(header.shards),
         bytes=header.index.size + sum(file.size for file in header.files.values()),
     )
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as ``"1 item"`` or ``"1,200 items"``."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -28,16 +28,19 @@ class RowBuffer:
         self._waiting: list[dict[str, Any]] = []
         self._types: dict[str, pa.DataType] = {}
         self._seen: set[tuple[str, type]] = set()
-        self._offered: dict[tuple[str, type], pa.DataType] = {}
+        self._types_of_checked_row: dict[tuple[str, type], pa.DataType] = {}
 
     def checked(self, id: object, split: object, columns: Mapping[str, Any]) -> dict[str, Any]:
-        """A row for the next ``append``, which cannot fail. Until then, nothing has changed."""
+        """Check an item's values, and return its row, which the next ``append`` is sure to take.
+
+        The buffer changes only in that ``append``, so a refused item leaves no trace.
+        """
         row: dict[str, Any] = {"id": item_id(id), "split": None}
         if split is not None:
             if not isinstance(split, str) or not split.strip() or not _is_plain(str(split)):
                 raise DataError(f"Item {id!r}: split must be a name, but is {split!r}.")
             row["split"] = split_name(split.strip())
-        self._offered = {}
+        self._types_of_checked_row = {}
         for name, value in columns.items():
             if is_tensor(value) or isinstance(value, (np.ndarray, np.generic)):
                 array = to_numpy(value)
@@ -45,14 +48,15 @@ class RowBuffer:
                 value = value if array.dtype.kind in "mM" else array.tolist()
             if (name, type(value)) not in self._seen or not _is_plain(value):
                 scalar = self._checked_value(name, value, id)
-                self._offered[name, type(value)] = scalar.type
+                self._types_of_checked_row[name, type(value)] = scalar.type
                 value = scalar.as_py()  # A copy, as the caller may go on to change a list.
             row[name] = value
         return row
 
     def append(self, row: dict[str, Any]) -> None:
-        self._types.update({name: kind for (name, _), kind in self._offered.items()})
-        self._seen.update(self._offered)
+        """Add the row that ``checked`` returned last."""
+        self._types.update({name: kind for (name, _), kind in self._types_of_checked_row.items()})
+        self._seen.update(self._types_of_checked_row)
         self._waiting.append(row)
         if len(self._waiting) >= _CHUNK_ROWS:
             self._flush()

@@ -1,6 +1,5 @@
 """Turn items' arrays into shard files."""
 
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -21,13 +20,14 @@ from torchdata_kit.pack.format import (
     ShardFile,
 )
 from torchdata_kit.pack.index import WrittenArrays, storage_table, with_later_shards
+from torchdata_kit.storage.checksums import crc32
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.publishing import write
 from torchdata_kit.storage.reading import MAX_ITEM_BYTES
 from torchdata_kit.tensors import is_tensor, narrowest_integer, to_numpy
 
 Arrays = dict[str, NDArray[Any]]
-_Entry = tuple[NDArray[Any], float, float]
+_ArrayWithExtremes = tuple[NDArray[Any], float, float]
 
 ITEM_OVERHEAD_BYTES = 512
 """What an item costs in memory while it waits for its shard, however small its arrays are."""
@@ -63,9 +63,9 @@ class ShardWriter:
         self._folder = folder
         self._shard_bytes = shard_bytes or SHARD_BYTES
         self._stored = Stored()
-        self._waiting: dict[str, list[_Entry]] = {}
+        self._waiting: dict[str, list[_ArrayWithExtremes]] = {}
         self._waiting_bytes = 0
-        self._latest: dict[tuple[object, str], _Entry] = {}
+        self._latest: dict[tuple[object, str], _ArrayWithExtremes] = {}
 
     def add(self, arrays: Mapping[str, Any], where: object) -> None:
         """Take a copy of one item's arrays, or refuse them all. ``where`` names the item.
@@ -114,7 +114,7 @@ class ShardWriter:
             starts = dict(zip(distinct, accumulate(map(len, flat), initial=0), strict=False))
             offsets = np.array([starts[id(array)] for array in arrays], np.int64)
             pieces = (values[at : at + a.size].data for at, a in zip(offsets, arrays, strict=True))
-            crcs = np.fromiter(map(zlib.crc32, pieces), np.uint32)
+            crcs = np.fromiter(map(crc32, pieces), np.uint32)
             shapes = np.array([array.shape for array in arrays], np.int64)
             extremes = np.array(lows, wide), np.array(highs, wide)
             written[name] = WrittenArrays(offsets, crcs, *extremes, shapes)
@@ -205,7 +205,7 @@ def _npy_header(values: NDArray[Any]) -> bytes:
     return b"\x93NUMPY\1\0" + room.to_bytes(2, "little") + f"{text:{room - 1}}\n".encode()
 
 
-def _narrowed(array: NDArray[Any], name: str, where: object) -> _Entry:
+def _narrowed(array: NDArray[Any], name: str, where: object) -> _ArrayWithExtremes:
     """A copy in its stored order, with its least and greatest value."""
     low, high = (array.min().item(), array.max().item()) if array.size else (0, 0)
     if array.dtype.kind == "f":

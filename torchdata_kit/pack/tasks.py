@@ -104,7 +104,10 @@ def divide(clips: Iterable[tuple[Clip, int]]) -> Iterator[list[Clip]]:
 
 @dataclass(frozen=True)
 class StoreClips(Generic[Clip]):
-    """The task itself. It may run twice, even at the same time."""
+    """Loads a task's clips and writes them as a shard, unless a receipt shows that this was done.
+
+    It may run twice, even at the same time.
+    """
 
     folder: Location
     loader: Loader[Clip]

@@ -1,17 +1,19 @@
 """A DataLoader that resumes in mid-epoch."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import closing
 from functools import cached_property
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
-from torchdata_kit.batching.dataset import BatchedDataset, shard_files_of
+from torchdata_kit.batching.dataset import BatchedDataset, runs_user_code, shard_files_of
 from torchdata_kit.batching.fingerprints import Fingerprints
 from torchdata_kit.errors import ConfigError
 from torchdata_kit.sampling.identity import holds_our_dataset, identify, require_same_items
 from torchdata_kit.sampling.items import Items
+from torchdata_kit.sampling.lookahead import Lookahead
 from torchdata_kit.sampling.prefetching import Prefetcher
 from torchdata_kit.sampling.progress import Pass
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler, progress_of
@@ -33,11 +35,13 @@ class ResumableLoader(DataLoader[Item]):
 
     Neither ``next(iter(loader))`` during a pass, nor a pass over the sampler, moves the position.
 
-    If the sampler reads by windows, the next window is fetched while the current one trains.
+    If the sampler reads by windows, the next window is fetched while the current one trains, and a
+    thread gets the next batches ready.
     """
 
     batch_sampler: DDPIndexBatchSampler
     _prefetcher: Prefetcher | None = None
+    _lookahead: Lookahead | None = None
 
     def __init__(
         self,
@@ -67,6 +71,9 @@ class ResumableLoader(DataLoader[Item]):
             shard_files_of(dataset).check_limit(settings.window)
             self._progress.has_checked_cache = True
             self._prefetcher = Prefetcher(dataset, self._progress)
+            # A user's code stays on the user's thread, where its random numbers keep their order.
+            if self.num_workers or not runs_user_code(dataset, self.collate_fn):
+                self._lookahead = Lookahead()
 
     @property
     def steps_left(self) -> int:
@@ -102,24 +109,29 @@ class ResumableLoader(DataLoader[Item]):
                 progress.claim(current)
             if self._prefetcher and self.num_workers:
                 self._prefetcher.leave_reading_to_workers()
-            for batch in self._load(current):
-                current.count()
-                if self._prefetcher and progress.running is current:
-                    self._prefetcher.follow(current)
-                yield batch
-                progress.claim(current)  # It is asked for more, so it is no peek.
+            batches = self._load(current)
+            with closing(self._lookahead.over(batches) if self._lookahead else batches) as batches:
+                for batch in batches:
+                    current.count()
+                    yield batch
+                    del batch  # Freeing it later would hand the GIL to the lookahead's thread.
+                    progress.claim(current)  # It is asked for more, so it is no peek.
         finally:
             if self._prefetcher and progress.running is current and not current.done:
                 self._prefetcher.stop()
             progress.release(current)
 
-    def _load(self, current: Pass) -> Iterator[Any]:
+    def _load(self, current: Pass) -> Generator[Any, None, None]:
         """The batches of a pass. If a peek borrows the persistent workers, they start again."""
+        step = current.start.step
         while True:
-            self._index_source.batches = current
+            self._index_source.start = start = current, step
             for batch in super().__iter__():
+                step += 1
+                if self._prefetcher and self._progress.running is current:
+                    self._prefetcher.follow(current, step)
                 yield batch
-                if self.persistent_workers and self._index_source.batches is not current:
+                if self.persistent_workers and self._index_source.start is not start:
                     break
             else:
                 return
@@ -144,16 +156,16 @@ class ResumableLoader(DataLoader[Item]):
 
 
 class _IndexSource:
-    """Holds the current pass.
+    """Holds the current pass, and the step at which to start reading it.
 
     Persistent workers keep the first sampler they see, so this object stays and its contents
     change.
     """
 
-    batches: Iterable[list[int]] = ()
+    start: tuple[Pass, int] | None = None
 
     def __iter__(self) -> Iterator[list[int]]:
-        return iter(self.batches)
+        return iter(()) if self.start is None else Pass.batches_from(*self.start)
 
 
 def _check_rows(dataset: BatchedDataset, planned: int | None) -> None:

@@ -39,9 +39,9 @@ class Prefetcher:
         """Let go of what this process has read itself, which would never leave the cache."""
         shard_files_of(self._dataset).leave()
 
-    def follow(self, current: Pass) -> None:
-        """Go on to the windows that come next in a pass, or else in the epoch after it."""
-        if len(windows := current.windows_left(2)) < 2:
+    def follow(self, current: Pass, step: int) -> None:
+        """Go on to the windows that come from this step of a pass, or in the epoch after it."""
+        if len(windows := current.windows_left(step, 2)) < 2:
             windows += self._first_window_of(current.start.epoch + 1)
         if windows == self._windows:
             return

@@ -184,15 +184,15 @@ class Pass:
         """What this rank's machine reads in this pass. There are none without shards."""
         return list(self._progress.windows(self.start))
 
-    def windows_left(self, most: int) -> list[Window]:
-        """The first of the windows from which a batch has yet to be received."""
-        first = bisect_right(self.windows, self._step, key=attrgetter("end"))
+    def windows_left(self, step: int, most: int) -> list[Window]:
+        """The first of the windows that this step or a later one reads."""
+        first = bisect_right(self.windows, step, key=attrgetter("end"))
         return self.windows[first : first + most]
 
-    def __iter__(self) -> Iterator[list[int]]:
-        """The batches that have not been received yet."""
+    def batches_from(self, step: int) -> Iterator[list[int]]:
+        """The batches from this step to the end of the epoch."""
         progress = self._progress
-        for batch in chain.from_iterable(self._batches_from(self._step)):
+        for batch in chain.from_iterable(self._in_groups(step)):
             if progress.selected and progress.start != self.start:
                 warnings.warn(
                     f"set_epoch({progress.start.epoch}) came after this pass began, so it goes on "
@@ -217,7 +217,7 @@ class Pass:
                 self.completed = True
                 self._progress.complete()
 
-    def _batches_from(self, step: int) -> Iterator[list[list[int]]]:
+    def _in_groups(self, step: int) -> Iterator[list[list[int]]]:
         """A few steps at a time, since this code leaves the CPU's cache between two batches."""
         plan, rank, epoch = self._plan, self._progress.rank, self.start.epoch
         for first in range(step, self._end, _STEPS_AT_A_TIME):

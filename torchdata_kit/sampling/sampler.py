@@ -213,6 +213,6 @@ class _SamplerIterator(Iterator[list[int]]):
 
     def _hand_out(self) -> Iterator[list[int]]:
         self._pass = self._progress.begin()
-        for batch in self._pass:
+        for batch in self._pass.batches_from(self._pass.start.step):
             self._pass.count()
             yield batch

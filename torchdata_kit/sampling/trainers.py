@@ -6,8 +6,8 @@ Accelerate wraps a sampler without touching it, so the only sign of it is who is
 import warnings
 from types import FrameType
 
+from torchdata_kit.batching.ranks import process_group
 from torchdata_kit.errors import ConfigError
-from torchdata_kit.sampling.world import process_group
 
 
 def refuse_changed_world(num_replicas: int) -> None:

@@ -6,8 +6,8 @@ import re
 import warnings
 
 import torch
-import torch.distributed as dist
 
+from torchdata_kit.batching.ranks import process_group
 from torchdata_kit.errors import ConfigError, require_int
 
 
@@ -73,13 +73,6 @@ def is_first_rank(rank: int) -> bool:
     """Whether this process is the one to warn. Tensor-parallel peers share a sampler's rank."""
     group = process_group()
     return (group[1] if group else rank) == 0
-
-
-def process_group() -> tuple[int, int] | None:
-    """The world size and rank according to ``torch.distributed``, if it is initialised."""
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size(), dist.get_rank()
-    return None
 
 
 def _from_environment(name: str, default: str) -> int:

@@ -73,7 +73,8 @@ def find_header(
 
 def first_row(lines: Lines) -> dict[str, str]:
     """The first row by column, if the first line is a header of several. It is for a message."""
-    for mark in _DELIMITERS:
+    line = "".join(lines[index] for index in lines.filled()[:1])
+    for mark in sorted(_DELIMITERS, key=line.find):  # A later one may be part of a sentence.
         rows = _sample(lines, 0, mark, quoted=True)
         if rows and len(names := rows[0]) > 1:
             values = rows[1][: len(names)] if len(rows) > 1 else []
@@ -82,9 +83,28 @@ def first_row(lines: Lines) -> dict[str, str]:
 
 
 def without_header(lines: Lines, delimiter: str) -> RowFormat:
-    """The row format of a file with no header and no quoting: its columns are "0", "1", ..."""
-    rows = _sample(lines, 0, delimiter, quoted=False)
-    return RowFormat(delimiter, list(map(str, range(_usual_width(rows)))), 0, quoted=False)
+    """The row format of a file with no header, whose columns are "0", "1", and so on.
+
+    Its quotes are ordinary text, unless a CSV writer has plainly put them there.
+    """
+    quoted = _is_quoted(lines, delimiter)
+    rows = _sample(lines, 0, delimiter, quoted)
+    return RowFormat(delimiter, list(map(str, range(_usual_width(rows)))), 0, quoted)
+
+
+def _is_quoted(lines: Lines, delimiter: str) -> bool:
+    """Whether every quote is where CSV allows one, and some are where speech would have none.
+
+    A sentence may be wholly in quotes. But only a writer such as pandas doubles a quote, quotes the
+    first field, or quotes a field because it holds the delimiter.
+    """
+    mark, with_quotes = re.escape(delimiter), lines.holding(b'"')
+    field = rf'(?:"(?:[^"\n]|"")*"|[^"{mark}\n]*)'
+    needed = rf'".*|.*"".*|(?:{field}{mark})*"[^"]*{mark}.*'
+    return bool(
+        lines.matching(needed, with_quotes).any()
+        and lines.matching(rf"{field}(?:{mark}{field})*", with_quotes).all()
+    )
 
 
 def split(lines: Lines, row_format: RowFormat) -> tuple[list[pa.ChunkedArray], Indices]:

@@ -79,8 +79,8 @@ def read_table(
     as float64. Any other column of a text file comes as numbers or booleans only if all its values
     plainly are.
 
-    If there is no such line and ``headerless`` is a delimiter, the file is split at that, with no
-    quoting, into string columns "0", "1", ...
+    If there is no such line and ``headerless`` is a delimiter, the file is split at that into
+    string columns "0", "1", and so on. Its quotes are then text, unless a CSV writer added them.
     """
     content, row_format = open_table(source) if isinstance(source, Location) else source, None
     if isinstance(content, Lines):

@@ -9,9 +9,8 @@ from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from transformers import Trainer
 from transformers.trainer_pt_utils import find_batch_size
 
+from torchdata_kit.lm.rows import NO_LOSS
 from torchdata_kit.sampling.sampler import DDPIndexBatchSampler
-
-_NO_LOSS = -100
 
 
 class LossTally:
@@ -36,7 +35,7 @@ class LossTally:
         if loss is None or self._batches_left < 0:
             return
         if "labels" in batch:
-            weight = int((batch["labels"][..., self._first_label :] != _NO_LOSS).sum())
+            weight = int((batch["labels"][..., self._first_label :] != NO_LOSS).sum())
         else:
             weight = find_batch_size(batch) or 1  # type: ignore[no-untyped-call]
         if weight:  # The mean over no tokens is NaN.

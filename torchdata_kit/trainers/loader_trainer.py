@@ -33,7 +33,7 @@ class LoaderTrainer(Trainer):
     """A ``transformers.Trainer`` that takes this library's loaders as they are.
 
         trainer = LoaderTrainer(model=model, args=args, train_loader=loader)
-        trainer.train(resume_from_checkpoint=True)
+        trainer.train()  # Or train(resume_from_checkpoint=True), once there is a checkpoint.
 
     Each checkpoint holds the loader's state. A resumed run trains on just the items that its
     epoch has left, also under another world size, budget or gradient accumulation.

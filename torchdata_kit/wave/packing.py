@@ -2,30 +2,26 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from torchdata_kit.audio.decoding import Decoded
 from torchdata_kit.audio.waves import Wave, mono
-from torchdata_kit.corpora.audio_corpus import open_corpus
-from torchdata_kit.corpora.identify import as_manifest, identify_for_packing
+from torchdata_kit.corpora.corpus import Corpus
 from torchdata_kit.corpora.listing import Converted
 from torchdata_kit.corpora.paths import PathMap
-from torchdata_kit.corpora.records import RecordLoader, carried_metadata, carried_over
-from torchdata_kit.corpora.storing import AudioLoader, store_corpus
-from torchdata_kit.corpora.suspicions import clip_warnings
+from torchdata_kit.corpora.records import RecordLoader
+from torchdata_kit.corpora.storing import AudioLoader
 from torchdata_kit.errors import DataError, require_int
+from torchdata_kit.mel.packer_source import PackerSource
 from torchdata_kit.mel.records import MelRecords, known_identities
 from torchdata_kit.pack.job import PackJob
-from torchdata_kit.pack.reader import Pack, index_of
+from torchdata_kit.pack.reader import Pack, index_of, pack_location
 from torchdata_kit.pack.report import PackReport
 from torchdata_kit.pack.shards import Arrays
 from torchdata_kit.pack.tasks import AudioArrays
 from torchdata_kit.storage.location import Location, PathLike, StorageOptions
-from torchdata_kit.tensors import Ints
 from torchdata_kit.wave.stored import as_wave, check_has_waves, stored_rate, to_int16
 
 
@@ -51,29 +47,37 @@ def pack_audio(
     rate = require_int("sample_rate", sample_rate, 1)
     folder = Location.of(dest, storage_options)
     job = PackJob(folder, on_error=on_error, overwrite=overwrite, executor=executor, append=append)
-    job.check("wave", {"sample_rate": rate})
-    sources, positions = identify_for_packing(source, storage_options), None
-    form, first = sources[0]
-    metadata: dict[str, Any] = {}
-    if form == "pack":
-        pack = source if isinstance(source, Pack) else Pack(first)
-        index = index_of(pack)
-        check_has_waves(index.header, first)
-        own_rate = stored_rate(index.header, None, first)
-        metadata = carried_metadata(job, pack.metadata)
-        records = (_as_record(item, own_rate) for item in pack)
-        reader = _WaveRecords(True, known_identities(index, "wave"))
-        rows, clips, warnings = _store_records(job, reader, records, rate)
-        rows, positions = carried_over(job, index, reader, rows)
-    elif form == "records":
-        rows, clips, warnings = _store_records(job, _WaveRecords(True), source, rate)
-    else:
-        manifests = [as_manifest(*each) for each in sources]
-        corpus = open_corpus(manifests, path_map, storage_options, skips=on_error == "skip")
-        loader = AudioLoader(rate, _decoded_as_stored, 2 * rate)
-        rows, clips, metadata, warnings = store_corpus(job, corpus, loader)
-    metadata = {"sample_rate": rate, **metadata}
-    return replace(job.finish("wave", metadata, rows, clips, positions), warnings=warnings)
+    job.check("wave", settings := {"sample_rate": rate})
+    stored = PackerSource(source, path_map, storage_options).store(job, _WavePacker(rate))
+    return stored.commit(job, "wave", settings)
+
+
+@dataclass(frozen=True)
+class _WavePacker:
+    """The ``ClipPacker`` of waves, which it resamples to ``rate``."""
+
+    rate: int
+    reads_audio = True
+
+    def corpus_loader(self, corpus: Corpus) -> AudioLoader:
+        return AudioLoader(self.rate, _decoded_as_stored, bytes_per_second=2 * self.rate)
+
+    def store_records(self, job: PackJob, records: Iterable[Any]) -> MelRecords:
+        return self._store(job, records, _WaveRecords(prefers_audio=True))
+
+    def store_pack(self, job: PackJob, pack: Pack) -> MelRecords:
+        index, folder = index_of(pack), pack_location(pack, None)
+        check_has_waves(index.header, folder)
+        own_rate = stored_rate(index.header, None, folder)
+        reader = _WaveRecords(prefers_audio=True, identities=known_identities(index, "wave"))
+        return self._store(job, (_as_record(item, own_rate) for item in pack), reader)
+
+    def _store(self, job: PackJob, records: Iterable[Any], reader: MelRecords) -> MelRecords:
+        convert = partial(_record_as_stored, self.rate)
+        clips = reader.new_clips(records, job, convert)
+        sized = ((clip, sum(array.nbytes for array in clip.arrays.values())) for clip in clips)
+        job.store(Converted(RecordLoader(), convert), sized)
+        return reader
 
 
 class _WaveRecords(MelRecords):
@@ -90,17 +94,6 @@ class _WaveRecords(MelRecords):
 def _as_record(item: dict[str, Any], rate: int) -> dict[str, Any]:
     audio = as_wave(item.pop("wave"))
     return item | {"audio": audio, "sample_rate": rate}
-
-
-def _store_records(
-    job: PackJob, reader: _WaveRecords, records: Iterable[Any], rate: int
-) -> tuple[pa.Table, Ints, tuple[str, ...]]:
-    convert = partial(_record_as_stored, rate)
-    clips = reader.new_clips(records, job, convert)
-    sized = ((clip, sum(array.nbytes for array in clip.arrays.values())) for clip in clips)
-    job.store(Converted(RecordLoader(), convert), sized)
-    rows, numbers = reader.rows().drop_columns("name"), reader.clip_numbers()
-    return rows, numbers, tuple(clip_warnings(rows, numbers, job.seconds(), job.warnings))
 
 
 def _record_as_stored(rate: int, arrays: Arrays, name: str) -> Arrays:

@@ -48,7 +48,8 @@ def to_int16(wave: Wave) -> tuple[NDArray[np.int16], list[str]]:
     warnings = []
     if count := np.count_nonzero(np.abs(samples) > _FULL_SCALE):
         peak = np.abs(wave).max()
-        warnings = [f"it peaks at {peak:.5g}, so {count:,} samples were clipped to full scale."]
+        clipped = "1 sample was" if count == 1 else f"{count:,} samples were"
+        warnings = [f"it peaks at {peak:.5g}, so {clipped} clipped to full scale."]
     return samples.clip(-_FULL_SCALE, _FULL_SCALE - 1).astype(np.int16), warnings
 
 

@@ -1,5 +1,6 @@
 """Lhotse's cuts: JSON Lines, in which each ``MonoCut`` is a stretch of one channel."""
 
+import contextlib
 import math
 import re
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from torchdata_kit.tables.lines import Lines
 from torchdata_kit.tables.reading import Table
 
 _FIRST_LINE = re.compile(rb'\s*\{(?![^\n]*"(audio|mel)_path")[^\n]*"type"\s*:\s*"\w*Cut"')
+_LABELS = ("speaker", "language", "gender")
 _ROUNDING_SECONDS = 0.1
 
 
@@ -65,27 +67,45 @@ def read_cuts(lines: Lines, folder: Location, settings: ReadSettings) -> Rows:
 def _parse_cut(cut: dict[str, Any]) -> _Cut:
     if cut["type"] not in ("MonoCut", "Cut"):  # Early versions of Lhotse wrote "Cut".
         raise DataError(f"it is a {cut['type']!s:.40}, but only a MonoCut can be read.")
-    recording, start, duration = cut["recording"], float(cut["start"]), float(cut["duration"])
+    recording = cut["recording"]
+    start, duration = _seconds(cut["start"], "start"), _seconds(cut["duration"], "duration")
     path, channel = _source(recording, cut["channel"])
     is_whole = start == 0 and duration == recording.get("duration")
-    supervisions = sorted(cut.get("supervisions") or (), key=lambda each: each.get("start", 0))
+    supervisions = sorted(cut.get("supervisions") or (), key=lambda each: _span(each)[0])
     first = supervisions[0] if supervisions else {}
     custom = {**(first.get("custom") or {}), **(cut.get("custom") or {})}
     columns = {
         **{key: value for key, value in custom.items() if not isinstance(value, (dict, list))},
-        **{key: first[key] for key in ("speaker", "language", "gender") if key in first},
+        **{key: _shared(supervisions, key) for key in _LABELS if key in first},
         "id": cut["id"],
         "text": " ".join(filter(None, map(_text, supervisions))),
         "audio_path": path,
         "offset": start,
         "duration": duration,
     }
-    overhangs = [
-        max(-each.get("start", 0), each.get("start", 0) + each.get("duration", 0) - duration)
-        for each in supervisions
-    ]
+    overhangs = [max(-begin, end - duration) for begin, end in map(_span, supervisions)]
     segment = (math.nan, math.nan) if is_whole else (start, duration)
     return _Cut(columns, segment, channel, max(overhangs, default=0) > _ROUNDING_SECONDS)
+
+
+def _shared(supervisions: list[dict[str, Any]], key: str) -> Any:
+    """The label that all supervisions have, or ``None``: a dialogue has no one speaker."""
+    first, *others = (each.get(key) for each in supervisions)
+    return first if all(other in (first, None) for other in others) else None
+
+
+def _span(supervision: dict[str, Any]) -> tuple[float, float]:
+    """When a supervision begins and ends, in seconds from the start of its cut."""
+    begin = _seconds(supervision.get("start", 0), "supervision's start")
+    return begin, begin + _seconds(supervision.get("duration", 0), "supervision's duration")
+
+
+def _seconds(value: Any, name: str) -> float:
+    """A time as a finite number. A start of NaN would otherwise stand for the whole recording."""
+    with contextlib.suppress(OverflowError, TypeError, ValueError):
+        if math.isfinite(seconds := float(value)):
+            return seconds
+    raise DataError(f"its {name} is {value!r:.40}, which is no number of seconds.")
 
 
 def _source(recording: dict[str, Any], channel: int) -> tuple[str, int]:

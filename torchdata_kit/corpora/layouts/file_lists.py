@@ -1,7 +1,6 @@
 """File lists, as in LJSpeech, VITS and Piper: ``path or id|text|speaker``, with no header."""
 
 import contextlib
-import re
 from collections.abc import Sequence
 
 import pyarrow as pa
@@ -16,18 +15,16 @@ from torchdata_kit.errors import DataError
 from torchdata_kit.storage.location import Location, is_plain_name
 from torchdata_kit.storage.reading import is_file
 from torchdata_kit.tables.columns import TEXT, as_numbers, as_written
+from torchdata_kit.tables.delimited import without_header
 from torchdata_kit.tables.lines import Lines
 from torchdata_kit.tables.reading import MissingColumnError, Table, read_table
 
 _AUDIO_FOLDERS = ("wavs/", "wav/", "clips/", "")
-_NUMBER_OR_ID = re.compile(r"\S*[\d_]\S*")
 
 
 def read_file_list(lines: Lines, folder: Location, settings: ReadSettings) -> Rows:
-    """The rows of a list in ``folder``. Quotes are ordinary text."""
-    first_line = "".join(lines[index] for index in lines.filled()[:1])
-    delimiter = next((each for each in "|\t;," if each in first_line), "|")
-    table = read_table(lines, headerless=delimiter if settings.header else "|")
+    """Read the rows of a list that lies in ``folder``."""
+    table = read_table(lines, headerless=_delimiter(lines, len(settings.header)))
     header = settings.header or ("audio",)
     if settings.header and len(header) != table.arrow.num_columns:
         raise DataError(
@@ -42,6 +39,17 @@ def read_file_list(lines: Lines, folder: Location, settings: ReadSettings) -> Ro
     names = None if has_folders else written
     table = fields.with_meanings(named, settings)
     return Rows(table, files, str(folder), names=names, keeps_names=True)
+
+
+def _delimiter(lines: Lines, n_fields: int) -> str:
+    """The mark between a list's fields, which is a pipe unless ``fields`` names them."""
+    if not n_fields:
+        return "|"
+    widths = {mark: len(without_header(lines, mark).names) for mark in "|\t;,"}
+    marks = [mark for mark, width in widths.items() if width > 1] or ["|"]
+    if marks == [";", ","] and widths[","] == n_fields != widths[";"]:  # Sentences have both.
+        return ","
+    return marks[0]
 
 
 def _named_columns(table: Table, header: Sequence[str]) -> dict[str, pa.ChunkedArray]:
@@ -77,17 +85,18 @@ def _text_fields(samples: dict[str, list[str]], table: Table) -> list[str]:
     if prose := [name for name, sample in samples.items() if fields.reads_as_prose(sample)]:
         # A speaker such as "old man" reads as prose too, but repeats, and the text does not.
         return [name for name in prose if 2 * variety[name] > max(map(variety.__getitem__, prose))]
-    if len(samples) < 2:
-        return list(samples)
-    words = [name for name in samples if not all(map(_NUMBER_OR_ID.fullmatch, samples[name]))]
     # A list of ids is LJSpeech's, whose last field is the text unless it repeats as a speaker does.
     has_ids = not fields.names_sounds(fields.sample_texts(table.arrow.column(0)))
+    # In "a.wav|7|", the number may as well be the speaker of a clip without a text.
+    if not samples or (len(samples) == 1 and (has_ids or table.arrow.num_columns == 2)):
+        return list(samples)
+    words = [name for name in samples if not all(map(fields.is_number_or_id, samples[name]))]
     if len(words) == 1 or (words and has_ids and variety[words[-1]] >= variety[words[0]]):
         return words
-    others = [f"field_{number + 1}" for number in range(3, table.arrow.num_columns)]
+    first_row = [column[0].as_py() for column in table.arrow.columns]
     raise DataError(
         f"{table.where}: no field reads as sentences, so it is unclear which is the text. Name "
-        f"them in their order, as in {fields.advice(['audio', 'text', 'speaker', *others])}."
+        f"them in their order, as in {fields.advice(fields.likely_header(first_row, 0))}."
     )
 
 
@@ -107,7 +116,7 @@ def _files(table: Table, written: pa.Array, folder: Location, settings: ReadSett
     first = (ids or [""])[0][:50]
     raise MissingColumnError(
         f"{table.place(0) if ids else table.where}: neither {first!r} nor any other id names audio "
-        f"in {root / 'wavs'}. A list has id|text on each line, without quotes, and a manifest "
+        f"in {root / 'wavs'}. A list has id|text on each line, and a manifest "
         "needs a column named mel_path or audio_path. Pass AudioCorpus(source, audio_root=...) for "
         f"another folder, or {fields.advice({'audio': first})} if that line is a header."
     )

@@ -50,7 +50,6 @@ class AudioFolder:
             except DataError as error:
                 faults[row] = str(error)
             rows.append(columns)
-        bare = [self.sounds[n] for n, row in enumerate(rows) if not row and n not in faults]
         paths = [f"./{name}" if name[0] == "~" else name for name in self.sounds]
         for columns, path in zip(rows, paths, strict=True):
             if "name" in columns:  # AudioCraft's sidecars have the piece's title there.
@@ -58,12 +57,6 @@ class AudioFolder:
             columns["audio_path"] = path
         arrow = from_objects(rows, lambda row: str(self.folder / self.sounds[row]))
         table = fields.typed(Table(arrow, str(self.folder)), self.settings)
-        warnings = []
-        if 0 < len(bare) < len(rows):
-            warnings.append(
-                f"{self.folder / bare[0]} has no text beside it, though other files do, so its "
-                f"caption is empty. Files like this: {len(bare):,}."
-            )
         return Rows(
             fields.with_meanings(table, self.settings),
             Files(pa.array(paths, TEXT), (self.folder,)),
@@ -72,7 +65,6 @@ class AudioFolder:
             names=pa.array(stems, TEXT),
             keeps_names=True,
             faults=faults,
-            warnings=warnings,
             files=[*files.values(), *transcript_files],
         )
 

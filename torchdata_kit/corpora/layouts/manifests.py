@@ -60,9 +60,8 @@ def read_columns(source: Any, settings: ReadSettings, headerless: str | None = N
         if not error.first_row:
             raise
         row, example = error.first_row, fields.advice({"audio": "its column"})
-        if sounds := [name for name in row if fields.names_sounds([name])]:  # It is no header.
-            rest = iter(["text", "speaker", *(f"field_{n}" for n in range(4, len(row) + 1))])
-            example = fields.advice(["audio" if n == sounds[0] else next(rest) for n in row])
+        if places := [n for n, name in enumerate(row) if fields.names_sounds([name])]:
+            example = fields.advice(fields.likely_header(list(row), places[0]))  # It is no header.
         elif sounds := [name for name, text in row.items() if fields.names_sounds([text])]:
             example = fields.advice({"audio": sounds[0]})
         raise MissingColumnError(f"{error} To say where the audio is, pass {example}.") from None

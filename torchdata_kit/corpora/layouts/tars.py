@@ -14,6 +14,7 @@ from torchdata_kit.corpora import fields
 from torchdata_kit.corpora.layouts.sidecars import sidecar_columns, sidecar_endings, sidecars_of
 from torchdata_kit.corpora.layouts.tar_members import TarMembers
 from torchdata_kit.corpora.parts import Member, Place, ReadSettings, Rows, StreamedClip
+from torchdata_kit.corpora.walking import check_name
 from torchdata_kit.errors import DataError
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import MAX_ITEM_BYTES
@@ -76,8 +77,7 @@ class Tar:
         chosen, text_bytes = self.settings.fields.get("audio"), 0
         for member in members:
             name, is_plain = member.name, member.isreg() and not member.issparse()
-            if re.search("[\ud800-\udfff]", name):
-                raise DataError(f"{self.file}: the name {name!r} is not valid UTF-8. Rename it.")
+            check_name(self.file, name)
             if name in contents.sounds or name in contents.sidecars:
                 raise DataError(f"{self.file} has two members named {name!r}. Remove one.")
             if name.endswith(f".{chosen}") if chosen else SOUND_NAME.fullmatch(name):

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import threading
 import time
-import zlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from torchdata_kit.storage.cache.downloading import download, matches
 from torchdata_kit.storage.cache.folder import CacheFolder
+from torchdata_kit.storage.checksums import checksum
 from torchdata_kit.storage.location import Location
 
 Pieces = Sequence[bytes | memoryview]
@@ -108,9 +109,7 @@ class CacheClient:
                         return Location(self._folder.copy_path(name))
                     self._forget(file)
 
-            pieces, size, crc32 = make(), 0, 0
-            for piece in pieces:
-                size, crc32 = size + memoryview(piece).nbytes, zlib.crc32(piece, crc32)
+            size, crc32 = checksum(pieces := make())
             file = CacheFile(group, f"{group}{crc32:08x}.{size}", size, crc32)
             if self._store(file, partial(_write_pieces, pieces), key, stays_open=True):
                 self.derived_sizes[file.name] = size
@@ -122,7 +121,9 @@ class CacheClient:
     @contextlib.contextmanager
     def hold(self, names: list[str]) -> Iterator[None]:
         """Keep these files from eviction until the block ends."""
-        hold_id, process = secrets.token_hex(8), os.getpid()
+        hold_id = secrets.token_hex(8)
+        # It also runs at exit, before the modules that it needs are torn down.
+        release = weakref.finalize(self, self._release, hold_id, os.getpid())
         if self._limit > 0:
             with self._surviving_disk_trouble(), self._folder.locked():
                 self._folder.lease.add_hold(hold_id, names)
@@ -130,9 +131,12 @@ class CacheClient:
         try:
             yield
         finally:
-            if os.getpid() == process:  # A forked child leaves its parent's blocks too.
-                self._folder.lease.drop_hold(hold_id)
-                self._refusal = _Refusal()
+            release()
+
+    def _release(self, hold_id: str, process: int) -> None:
+        if os.getpid() == process:  # A forked child leaves its parent's blocks too.
+            self._folder.lease.drop_hold(hold_id)
+            self._refusal = _Refusal()
 
     def _is_ready(self, file: CacheFile) -> bool:
         """The usual case, which takes no lock."""

@@ -2,15 +2,17 @@
 
 import os
 import threading
-import zlib
+from functools import partial
 from typing import Any
 
 from torchdata_kit.errors import DataError
+from torchdata_kit.storage.checksums import checksum
 from torchdata_kit.storage.location import Location
 from torchdata_kit.storage.reading import CHUNK_BYTES, check_range, fetch_range, read_up_to
 from torchdata_kit.storage.requests import concurrently, request
 
 _ATTEMPTS = 3
+_CHECKED_BYTES = 256 << 10  # So few are still in the processor's cache when they are checked.
 # However many files are downloading, a process holds only this many pieces in memory.
 _PIECES = 8
 _slots: dict[int, threading.Semaphore] = {}  # By process, since a fork copies the taken slots.
@@ -37,11 +39,8 @@ def download(location: Location, path: str, size: int, crc32: int) -> None:
 
 def matches(path: str, size: int, crc32: int) -> bool:
     """Whether a local file has this size and CRC-32."""
-    found = 0
     with open(path, "rb", buffering=0) as file:
-        while piece := file.read(1 << 20):
-            found = zlib.crc32(piece, found)
-        return (file.tell(), found) == (size, crc32)
+        return checksum(iter(partial(file.read, _CHECKED_BYTES), b"")) == (size, crc32)
 
 
 def _copy_piece(location: Location, path: str, start: int, stop: int) -> None:

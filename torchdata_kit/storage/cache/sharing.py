@@ -6,7 +6,6 @@ What is small, or finds no room in the cache, stays in the memory of its own pro
 import os
 import pickle
 import weakref
-import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 
 from torchdata_kit.storage.cache.client import Pieces
 from torchdata_kit.storage.cache.copies import Cache, derived_file
+from torchdata_kit.storage.checksums import checksum
 from torchdata_kit.storage.mapping import map_file
 
 MANY_ROWS = 2_000_000
@@ -98,10 +98,8 @@ def _mapped(cache: Cache, key: str, make: Callable[[], Pieces]) -> NDArray[np.ui
 
 
 def _mapped_copy(cache: Cache, pieces: Pieces) -> NDArray[np.uint8] | None:
-    """These bytes from a file. A checksum and a comparison take half the time of a real hash."""
-    size = crc32 = 0
-    for piece in pieces:
-        size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
+    """These bytes from a file. A checksum and a comparison are much quicker than a real hash."""
+    size, crc32 = checksum(pieces)
     if (data := _mapped(cache, f"{size} bytes with the CRC-32 {crc32}", lambda: pieces)) is None:
         return None
     stored, start = pa.py_buffer(data), 0
