@@ -22,6 +22,7 @@ from benchmarks.harness import Targets, arguments, interleave
 from torchdata_kit import Cache, CodecConfig, CodecMaskDataset, DDPIndexBatchSampler, MelSpecDataset
 
 SHARDS, PACKS = 74_000, 19
+COLD_TURNS = 5
 UNFILTERED = CodecConfig(audio_min_length=0, text_min_length=0)
 SPAWN = multiprocessing.get_context("spawn")
 
@@ -154,7 +155,7 @@ def cold_windows(pack):
         return (file.read_bytes() for file in sorted(pack.glob("shard-*")))
 
     seconds = {}
-    for _ in range(3):
+    for _ in range(COLD_TURNS):
         for start in (by_windows, in_order, files):
             work = start()
             gc.collect()
@@ -172,14 +173,17 @@ def cold_disk(scratch, release, targets):
     for kind, (arrays, items_per_shard, share, bound) in kinds.items():
         pack = generated_pack(scratch / kind, arrays, 16, items_per_shard)
         for part in (share, 1):
-            seconds, ratio = in_a_fresh_process(cold_read, pack, part)
-            name = f"{kind}, {part:.0%} of a cold epoch"
-            print(f"{name}: {seconds * 1e6:.0f} us an item")
-            targets.at_most(f"{name}: bytes from the disk / an item's", ratio, bound)
+            name, sources = f"{kind}, {part:.0%} of a cold epoch", dict.fromkeys([None, release])
+            turns = [
+                [in_a_fresh_process(cold_read, pack, part, release=each) for each in sources]
+                for _ in range(COLD_TURNS)
+            ]
+            seconds, ratios = np.median(turns, 0).T
+            print(f"{name}: {seconds[0] * 1e6:.0f} us an item")
+            targets.at_most(f"{name}: bytes from the disk / an item's", ratios[0], bound)
             if release:
-                before, ratio = in_a_fresh_process(cold_read, pack, part, release=release)
-                print(f"  the release: {before * 1e6:.0f} us, and {ratio:.1f} times the bytes")
-                targets.at_most(f"{name}: time / the release's", seconds / before, 1)
+                print(f"  the release: {seconds[1] * 1e6:.0f} us, {ratios[1]:.1f} times the bytes")
+                targets.at_most(f"{name}: time / the release's", seconds[0] / seconds[1], 1)
         seconds = cold_windows(pack)
         print(f"{kind}, a cold epoch:", *(f"{n} {s:.2f} s" for n, s in seconds.items()))
         ratio = seconds["in_order"] / seconds["by_windows"]
