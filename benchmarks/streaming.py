@@ -3,8 +3,8 @@
 The server is SeaweedFS if TORCHDATA_KIT_WEED names its binary, and moto otherwise. Shards have
 the size that the packers give them. All times are wall times, so run it on a quiet machine.
 
-The targets are for a loader without workers, as the manual advises for packs. Two workers are
-measured beside it, and LitData counts with whichever of the two is faster for it.
+The targets apply both without workers, as the manual advises for packs, and with two. For the
+comparison with LitData, each library counts with whichever of the two is faster for it.
 """
 
 import contextlib
@@ -193,10 +193,12 @@ def main():
             f"{ITEMS / seconds[name]:.0f} items a second, "
             f"{waiting[name]:.1%} waiting with steps of {step * 1e3:.0f} ms"
         )
-    ours, theirs = ("by windows", "no workers"), min(seconds["LitData", n] for n in WORKERS)
-    targets.at_least("speed / just downloading", plain / seconds[ours], 0.7)
-    targets.at_most("share of the time spent waiting, at half that rate", waiting[ours], 0.02)
-    print(f"items a second / LitData's: {theirs / seconds[ours]:.2f} (the long-term goal is 2)")
+    for workers in WORKERS:
+        name = "by windows", workers
+        targets.at_least(f"{workers}: speed / just downloading", plain / seconds[name], 0.7)
+        targets.at_most(f"{workers}: share spent waiting, at half that rate", waiting[name], 0.02)
+    best = {kind: min(seconds[kind, workers] for workers in WORKERS) for kind in kinds}
+    targets.at_least("items a second / LitData's", best["LitData"] / best["by windows"], 2)
     targets.finish()
 
 
